@@ -1,0 +1,1 @@
+"""An OpenAI-compatible gateway for llama-server. The Python modules are internal."""

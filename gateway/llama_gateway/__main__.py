@@ -1,0 +1,3 @@
+from llama_gateway.cli import main
+
+main()
