@@ -1,0 +1,1 @@
+"""Settings, their file, and pasted llama-server flags."""

@@ -1,0 +1,299 @@
+"""The keys of the config file, their defaults and their checks."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import platformdirs
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PlainValidator,
+    PrivateAttr,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
+
+from llama_gateway.config import values as v
+from llama_gateway.config.flags import Flag, parse_command
+from llama_gateway.config.keyed_flags import lift_flags
+from llama_gateway.config.source import Source
+from llama_gateway.state import APP_NAME
+
+BUILT_IN_MODES = ("instruct", "thinking", "coding")
+Kind = Literal["chat", "embedding", "rerank"]
+Priority = Literal["high", "normal", "low"]
+
+
+class KeyProblem(ValueError):
+    """A fault found while checking a section, which lies at `path` below it."""
+
+    def __init__(self, message: str, *path: str) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    names = list(known)
+    if match := difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5):
+        return f"did you mean `{match[0]}`?"
+    return f"choose from {', '.join(names)}"
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return {} if data is None else data
+        data = cls._respell(data)
+        for key in data:
+            if key not in cls.model_fields:
+                raise KeyProblem(f"unknown key; {nearest(str(key), cls.model_fields)}", str(key))
+        # A key with nothing after it is as good as absent.
+        return {key: value for key, value in data.items() if value is not None}
+
+    @classmethod
+    def _respell(cls, data: dict[str, Any]) -> dict[str, Any]:
+        return data
+
+
+def _switches(kwargs: object) -> object:
+    """Templates test for true and false, and would take the words for them as plain text."""
+    if not isinstance(kwargs, dict):
+        return kwargs
+    words = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
+    return {
+        key: words.get(value.lower(), value)
+        if "thinking" in key and isinstance(value, str)
+        else value
+        for key, value in kwargs.items()
+    }
+
+
+TemplateKwargs = Annotated[dict[str, JsonValue], BeforeValidator(_switches)]
+
+
+class Sampling(Section):
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    top_k: int | None = Field(None, ge=0)
+    min_p: float | None = Field(None, ge=0, le=1)
+    typical_p: float | None = None
+    top_n_sigma: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
+    dry_multiplier: float | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    xtc_probability: float | None = None
+    xtc_threshold: float | None = None
+    seed: int | None = None
+    chat_template_kwargs: TemplateKwargs = {}
+
+    @classmethod
+    def _respell(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if "repeat_penalty" in data:
+            return data
+        return {"repeat_penalty" if k == "repetition_penalty" else k: x for k, x in data.items()}
+
+    def sampling(self) -> dict[str, float]:
+        fields = vars(self)
+        return {key: fields[key] for key in SAMPLING_KEYS if fields[key] is not None}
+
+
+SAMPLING_KEYS = tuple(key for key in Sampling.model_fields if key != "chat_template_kwargs")
+
+
+class Mode(Sampling):
+    thinking: bool | None = None
+
+
+class Alias(Sampling):
+    model: str | None = Field(None, description="By default, the first chat model")
+    mode: str | None = None
+    priority: Priority = "normal"
+    max_tokens: v.Positive | None = None
+
+
+def _mtp(value: object) -> int | Literal["auto", "off"]:
+    if value is True or str(value).lower() in ("auto", "on"):
+        return "auto"
+    if v.is_off(value) or str(value) == "0":
+        return "off"
+    if re.fullmatch(r"[1-9][0-9]?", str(value)):
+        return int(str(value))
+    raise ValueError("write `auto`, `off`, or a draft length such as 2")
+
+
+def _flags(words: list[str]) -> tuple[Flag, ...]:
+    return tuple(parse_command(words)[0])
+
+
+def _text(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+def _json_types(*names: str) -> WithJsonSchema:
+    return WithJsonSchema({"type": list(names)})
+
+
+class ModelSettings(Section):
+    model: Source = Field(description="A path, hf:REPO:QUANT or hf:REPO/FILE.gguf")
+    mmproj: Source | None = Field(None, description="The vision projector")
+    kind: Kind = "chat"
+    context: v.Count | None = Field(None, description="Tokens per slot; 0 is the trained length")
+    slots: v.Positive = 1
+    mtp: Annotated[
+        int | Literal["auto", "off"],
+        PlainValidator(_mtp),
+        _json_types("integer", "string", "boolean"),
+    ] = Field("auto", description="Draft length, `auto` or `off`")
+    fit_target: Annotated[
+        tuple[v.Mebibytes, ...],
+        BeforeValidator(v.as_list),
+        _json_types("integer", "string", "array"),
+    ] = Field((), description="MiB left free per device")
+    args: Annotated[tuple[Flag, ...], PlainValidator(_flags), _json_types("string", "array")] = ()
+    env: dict[str, Annotated[str, BeforeValidator(_text), _json_types("string", "number")]] = {}
+    pinned: bool = False
+    idle_unload: v.Timeout | None = None
+    stall_timeout: v.Timeout = 120
+    preempt: bool = True
+    warm_cache: bool = True
+    default_mode: str = "auto"
+    modes: dict[str, Mode] = {}
+    chat_template_kwargs: TemplateKwargs = {}
+    starter_fallback: bool = Field(False, description="Only for the starter recipe's model")
+
+    @classmethod
+    def _respell(cls, data: dict[str, Any]) -> dict[str, Any]:
+        try:
+            data = lift_flags(data)
+        except ValueError as error:
+            raise KeyProblem(str(error), "args") from None
+        if v.is_off(data.get("idle_unload")) or data.get("idle_unload") == 0:
+            del data["idle_unload"]
+        return data
+
+    @property
+    def mode_names(self) -> list[str]:
+        return list(dict.fromkeys([*BUILT_IN_MODES, *self.modes])) if self.kind == "chat" else []
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in self.modes:
+            if not re.fullmatch(r"[\w.-]+", name, re.ASCII):  # It is sent in a header.
+                raise KeyProblem("a mode's name has only letters, digits and . _ -", "modes", name)
+        if self.default_mode not in (known := ["auto", *self.mode_names]):
+            raise KeyProblem(f"unknown mode; {nearest(self.default_mode, known)}", "default_mode")
+        if self.fit_target[1:] and min(self.fit_target) < 16:
+            raise KeyProblem("commas separate devices; write 1536, not 1,536", "fit_target")
+        return self
+
+
+class Limits(Section):
+    body: v.Size = 64 * v.MIB
+    json_depth: Annotated[int, Field(ge=8, le=240)] = 128
+    queue: v.Count = 512
+    queue_bytes: v.Size = 256 * v.MIB
+    queue_wait: v.Timeout = 600
+    request_time: v.Timeout = Field(60, description="For a client to send its request")
+    reader_stall: v.Timeout = Field(30, description="For a client that has stopped reading")
+    image: v.Size = 20 * v.MIB
+    image_time: v.Timeout = 20
+    warm_cache: v.Size = 8 * v.GIB
+
+
+class Settings(Section):
+    version: Annotated[Literal[1], BeforeValidator(v.parse_count)] = 1
+    listen: v.Listen = v.Address("127.0.0.1", 8080)
+    api_keys: v.Words = Field((), repr=False)
+    admin_keys: v.Words = Field((), repr=False)
+    allow_unauthenticated: bool = False
+    allowed_origins: v.Words = ()
+    allowed_hosts: v.Words = ()
+    engine: v.LocalPath | None = Field(None, description="Path of llama-server")
+    state_dir: v.LocalPath = Field(
+        default_factory=lambda: platformdirs.user_state_path(APP_NAME, appauthor=False)
+    )
+    max_loaded: v.Positive = 1
+    unknown_model: Literal["default", "error"] = "default"
+    image_urls: Annotated[
+        Literal["public", "any", "off"], BeforeValidator(lambda x: "off" if v.is_off(x) else x)
+    ] = "public"
+    limits: Limits = Limits()
+    shutdown_grace: v.Seconds = 30
+    log_format: Literal["text", "json"] = "text"
+    models: dict[str, ModelSettings] = Field(min_length=1)
+    aliases: dict[str, Alias] = {}
+
+    _folder: Path = PrivateAttr()
+    _origin: Callable[[Sequence[str]], str] = PrivateAttr()
+
+    def locate(self, *keys: str) -> str:
+        """Where a key was given, to start a message with."""
+        return f"{self._origin(keys)}: {'.'.join(keys)}"
+
+    @property
+    def folder(self) -> Path:
+        """Where relative paths start from, those in `args` too."""
+        return self._folder
+
+    def default_model(self, kind: Kind = "chat") -> str | None:
+        return next((name for name, model in self.models.items() if model.kind == kind), None)
+
+    @property
+    def main_model(self) -> str:
+        """The model that loads at start."""
+        return self.default_model() or next(iter(self.models))
+
+    @field_validator("api_keys", "admin_keys")
+    @classmethod
+    def _usable_keys(cls, keys: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+            raise ValueError("a key is empty, or has spaces or characters beyond ASCII")
+        return keys
+
+    @model_validator(mode="after")
+    def _check(self, info: ValidationInfo) -> Self:
+        self._folder = v.folder_of(info)
+        self._origin = (info.context or {}).get("origin", lambda _: "Settings")
+        for name, alias in self.aliases.items():
+            self._check_alias(name, alias)
+        if not (self.listen.is_loopback or self.api_keys or self.allow_unauthenticated):
+            raise KeyProblem(
+                f"{self.listen} is open to other machines, and no key is set. Either set a key "
+                "(`api_keys`, LLAMA_GATEWAY_API_KEYS, or --api-key among pasted flags), or stay "
+                "on this machine with --listen 127.0.0.1:8080. To serve a trusted network with no "
+                "key, set `allow_unauthenticated: true` (LLAMA_GATEWAY_ALLOW_UNAUTHENTICATED=1) "
+                "and list this machine's names in `allowed_hosts`",
+                "listen",
+            )
+        return self
+
+    def _check_alias(self, name: str, alias: Alias) -> None:
+        if name in self.models:
+            raise KeyProblem("a model has this name already; choose another", "aliases", name)
+        target = alias.model or self.main_model
+        if target not in self.models:
+            problem = f"unknown model; {nearest(target, self.models)}"
+            raise KeyProblem(problem, "aliases", name, "model")
+        modes = self.models[target].mode_names
+        if alias.mode and alias.mode not in modes:
+            remedy = nearest(alias.mode, modes) if modes else "only chat models have modes"
+            raise KeyProblem(f"unknown mode; {remedy}", "aliases", name, "mode")

@@ -1,0 +1,42 @@
+"""Where a model's file comes from: a path, or the Hugging Face hub."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import PlainValidator, ValidationInfo, WithJsonSchema
+
+from llama_gateway.config.values import folder_of, resolve_path
+
+_HUB = re.compile(
+    r"(?:hf:|https://huggingface\.co/)(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+    r"(?::(?P<quant>[\w.-]+)|/(?:(?:blob|resolve)/main/)?(?P<file>[^?]+\.gguf)(?:\?.*)?)?"
+)
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repo: str
+    quant: str | None = None
+    file: str | None = None
+
+    def __str__(self) -> str:
+        choice = f"/{self.file}" if self.file else f":{self.quant}" if self.quant else ""
+        return f"hf:{self.repo}{choice}"
+
+
+def parse_source(value: object, folder: Path) -> Path | HubFile:
+    if not isinstance(value, str) or not value.startswith(("hf:", "https://", "http://")):
+        return resolve_path(value, folder)
+    match = _HUB.fullmatch(value.strip())
+    if not match or ".." in (match["file"] or "").split("/"):
+        raise ValueError("write a path, hf:OWNER/REPO:QUANT or hf:OWNER/REPO/FILE.gguf")
+    return HubFile(**match.groupdict())
+
+
+def _source(value: object, info: ValidationInfo) -> Path | HubFile:
+    return parse_source(value, folder_of(info))
+
+
+Source = Annotated[Path | HubFile, PlainValidator(_source), WithJsonSchema({"type": "string"})]

@@ -1,0 +1,141 @@
+"""Config values as people write them: `128k`, `10m`, `64MiB`, `off`, `~/models`."""
+
+import ipaddress
+import math
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, WithJsonSchema
+
+MIB = 1024**2
+GIB = 1024**3
+OFF_WORDS = {"off", "false", "no", "none", "never"}
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_TOKENS = {"": 1, "k": 1024, "m": MIB}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: 1024**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix in ("", "b", "ib")
+}
+_NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
+
+
+def _quantity(value: object, units: dict[str, Any], example: str) -> float:
+    if isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value):
+        return value
+    # Commas count as thousands separators only where they cannot be a decimal mark.
+    match = re.fullmatch(
+        r"([1-9]\d{0,2}(?:[,_ ]\d{3})+(?![a-z])|\d{1,18}(?:\.\d+)?) ?([a-z]*)",
+        str(value).strip().lower(),
+    )
+    if not match or match[2] not in units:
+        raise ValueError(f"{value!r} is not understood; write {example}")
+    return float(re.sub("[,_ ]", "", match[1])) * float(units[match[2]])
+
+
+def parse_seconds(value: object) -> float:
+    return _quantity(value, _SECONDS, "seconds, or text such as 90s, 10m or 2h")
+
+
+def parse_count(value: object) -> int:
+    example = "a whole number such as 32768 or 32k"
+    number = _quantity(value, _TOKENS, example)
+    if number != int(number):
+        raise ValueError(f"{value!r} is not whole; write {example}")
+    return int(number)
+
+
+def parse_bytes(value: object) -> int:
+    return int(_quantity(value, _BYTES, "bytes, or text such as 64MiB"))
+
+
+def parse_mebibytes(value: object) -> int:
+    units = {unit: size / MIB for unit, size in _BYTES.items()} | {"": 1}
+    return int(_quantity(value, units, "MiB, such as 1536"))
+
+
+def is_off(value: object) -> bool:
+    return value is False or (isinstance(value, str) and value.strip().lower() in OFF_WORDS)
+
+
+def as_list(value: object) -> object:
+    """A list, from a list, one item or comma-separated text."""
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+def resolve_path(value: object, folder: Path) -> Path:
+    if not isinstance(value, str | Path) or not str(value).strip():
+        raise ValueError("write a path")
+    text = str(value).strip()
+    if re.search(r"[\x00-\x1f\x85\xa0\u2028\u2029]", text):
+        raise ValueError(
+            "the path holds a control character, since a backslash inside double quotes is an "
+            "escape; use single quotes or forward slashes"
+        )
+    if re.match(r"[A-Za-z]:[\\/]", text) and os.name != "nt":
+        return Path(text)  # Cannot exist here; left whole so that the error shows it as written.
+    if not os.path.lexists(folder / text):
+        text = text.replace("\\", "/")
+    return folder / os.path.expanduser(text)  # noqa: PTH111 - Path.expanduser raises on `~name`
+
+
+def folder_of(info: ValidationInfo) -> Path:
+    """The folder that relative paths start from."""
+    return Path((info.context or {}).get("folder") or Path.cwd())
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    @property
+    def url(self) -> str:
+        """Where a client on this machine reaches it."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://{Address(host, self.port)}"
+
+
+def parse_address(value: object) -> Address:
+    if isinstance(value, Address):
+        return value
+    text = str(value).strip().removeprefix("http://").rstrip("/")
+    match = re.fullmatch(r"(?:(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):)?(\d{1,5})", text)
+    if not match or int(match[3]) > 65535:
+        raise ValueError(f"{value!r} is not HOST:PORT; write it like 127.0.0.1:8080")
+    return Address((match[1] or match[2] or "127.0.0.1").lower(), int(match[3]))
+
+
+def _path(value: object, info: ValidationInfo) -> Path:
+    return resolve_path(value, folder_of(info))
+
+
+Seconds = Annotated[float, Field(ge=0), BeforeValidator(parse_seconds), _NUMBER_OR_TEXT]
+Timeout = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds), _NUMBER_OR_TEXT]
+Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(parse_count), _NUMBER_OR_TEXT]
+Positive = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(parse_count), _NUMBER_OR_TEXT]
+Size = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes), _NUMBER_OR_TEXT]
+Mebibytes = Annotated[int, Field(ge=0), BeforeValidator(parse_mebibytes), _NUMBER_OR_TEXT]
+LocalPath = Annotated[Path, BeforeValidator(_path)]
+Listen = Annotated[
+    Address, PlainValidator(parse_address), WithJsonSchema({"type": ["string", "integer"]})
+]
+Words = Annotated[
+    tuple[str, ...],
+    BeforeValidator(as_list),
+    WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
+]
