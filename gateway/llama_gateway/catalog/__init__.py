@@ -1,0 +1,1 @@
+"""Model files: download, GGUF header, chat template and family."""

@@ -1,0 +1,143 @@
+"""The header of a GGUF file.
+
+The `gguf` package's reader makes an array for every token: 17 s and 900 MB for a vocabulary of
+250,000. This one steps over the vocabulary, and so needs no cache.
+"""
+
+import mmap
+import re
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from llama_gateway.errors import SetupError
+
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+_LONGEST_KEPT_ARRAY = 1024
+_CODE_MARKER = re.compile(rb"<\|?(?:fim[_-](?:prefix|suffix|middle)|file_sep|repo_name)\|?>")
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: Mapping[str, Any]
+    tensor_bytes: Mapping[str, int]
+    vocabulary_size: int = 0
+    code_markers: frozenset[str] = frozenset()
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    def get(self, key: str, default: Any = 0) -> Any:
+        """One of the architecture's own values."""
+        return self.metadata.get(f"{self.architecture}.{key}", default)
+
+    @property
+    def trained_context(self) -> int:
+        return int(self.get("context_length"))
+
+    @property
+    def blocks(self) -> int:
+        return int(self.get("block_count"))
+
+    @property
+    def mtp_blocks(self) -> int:
+        """Some conversions keep the count and drop the tensors."""
+        has_tensors = any(".nextn." in name for name in self.tensor_bytes)
+        return int(self.get("nextn_predict_layers")) if has_tensors else 0
+
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self.get("ssm.state_size"))
+
+
+def split_parts(name: str) -> list[str]:
+    """The names of all parts of a split model, given any one. An unsplit file is its only part."""
+    if not (match := _SPLIT.fullmatch(name)):
+        return [name]
+    return [f"{match[1]}-{n:05}-of-{match[2]}.gguf" for n in range(1, max(int(match[2]), 1) + 1)]
+
+
+def read_header(parts: Sequence[Path]) -> Header:
+    first, *others = map(_read_part, parts)
+    tensors = {name: size for h in (first, *others) for name, size in h.tensor_bytes.items()}
+    return Header(first.metadata, tensors, first.vocabulary_size, first.code_markers)
+
+
+def _read_part(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise SetupError(f"{path} is not a GGUF file. llama-server loads only those.")
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _Reader(data).header()
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (struct.error, KeyError, ValueError, TypeError, OverflowError, RecursionError):
+        raise SetupError(f"{path} is incomplete or damaged. Download it again.") from None
+
+
+class _Reader:
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data = data
+        self._at = 8  # Past the magic and the version.
+
+    def header(self) -> Header:
+        tensor_count, key_count = self._scalar("Q"), self._scalar("Q")
+        metadata, vocabulary_size = {}, 0
+        markers: list[bytes] = []
+        for _ in range(key_count):
+            key, kind, start = self._string(), self._scalar("I"), self._at
+            metadata[key] = self._value(kind)
+            if key == "tokenizer.ggml.tokens":
+                (vocabulary_size,) = _LENGTH.unpack_from(self._data, start + 4)
+                markers = _CODE_MARKER.findall(self._data[start : self._at])
+        offsets = sorted(self._tensor() for _ in range(tensor_count))
+        alignment = metadata.get("general.alignment") or 32
+        end = len(self._data) - (self._at + -self._at % alignment)
+        if offsets and offsets[-1][0] >= end:
+            raise ValueError("a tensor starts beyond the end of the file")
+        # Sizes come from the gaps between tensors, which works for types newer than this code.
+        sizes = {name: b - a for (a, name), (b, _) in pairwise([*offsets, (end, "")])}
+        return Header(metadata, sizes, vocabulary_size, frozenset(map(bytes.decode, markers)))
+
+    def _tensor(self) -> tuple[int, str]:
+        name = self._string()
+        dimensions = self._scalar("I")
+        self._at += 8 * dimensions + 4  # The shape and the type.
+        return self._scalar("Q"), name
+
+    def _value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self._string()
+        if kind != _ARRAY:
+            return self._scalar(_SCALARS[kind])
+        kind, count = self._scalar("I"), self._scalar("Q")
+        if count <= _LONGEST_KEPT_ARRAY:
+            return [self._value(kind) for _ in range(count)]
+        if kind == _STRING:
+            data, at, unpack = self._data, self._at, _LENGTH.unpack_from
+            for _ in range(count):
+                at += 8 + unpack(data, at)[0]
+            self._at = at
+        else:
+            self._at += count * struct.calcsize(_SCALARS[kind])
+        return None
+
+    def _string(self) -> str:
+        length = self._scalar("Q")
+        if self._at + length > len(self._data):
+            raise ValueError("a string runs beyond the end of the file")
+        self._at += length
+        return self._data[self._at - length : self._at].decode(errors="replace")
+
+    def _scalar(self, code: str) -> Any:
+        (value,) = struct.unpack_from(f"<{code}", self._data, self._at)
+        self._at += struct.calcsize(code)
+        return value

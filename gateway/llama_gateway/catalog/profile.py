@@ -1,0 +1,109 @@
+"""Everything that a model's files say about it."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llama_gateway.catalog import hub
+from llama_gateway.catalog.fallback import (
+    FALLBACK_REPO,
+    STARTER_MODEL,
+    fallback_path,
+    fetch_fallback,
+)
+from llama_gateway.catalog.families import Family, family_of
+from llama_gateway.catalog.header import Header, read_header, split_parts
+from llama_gateway.catalog.template import TemplateTraits, read_traits
+from llama_gateway.config.flags import find, value_of
+from llama_gateway.config.settings import ModelSettings
+from llama_gateway.config.source import HubFile
+from llama_gateway.errors import HubUnavailable, SetupError
+from llama_gateway.state import file_identity, fingerprint
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Profile:
+    path: str
+    header: Header | None = None
+    """None while the file is still on the hub."""
+    projector: str | None = None
+    projector_bytes: int = 0
+    files: tuple[Path, ...] = ()
+    identity: str = ""
+    traits: TemplateTraits = field(default_factory=TemplateTraits)
+    notes: tuple[str, ...] = ()
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.header.architecture if self.header else "")
+
+    def is_current(self) -> bool:
+        """Whether the files are still the ones that were read."""
+        try:
+            return self.identity == _identity(self.files)
+        except OSError:
+            return False
+
+
+def _identity(files: Iterable[Path]) -> str:
+    return fingerprint(*map(file_identity, files))
+
+
+def resolve_profile(model: ModelSettings, folder: Path, *, download: bool) -> Profile:
+    """Find the model's files and read them. It blocks, for a long time if it downloads."""
+    parts, notes = _model_files(model, download)
+    projector = _files(model.mmproj, download, projector=True) if model.mmproj else []
+    projector_name = str(projector[0] if projector else model.mmproj) if model.mmproj else None
+    if model.mmproj and not projector:
+        notes.append(f"{model.mmproj} is not downloaded yet.")
+    if not parts:
+        notes.append(
+            f"{model.model} is not downloaded yet, so its MTP head and memory needs are unknown. "
+            "Run `llama-gateway pull`, then check again."
+        )
+        return Profile(str(model.model), projector=projector_name, notes=tuple(notes))
+    header = read_header(parts)
+    return Profile(
+        path=str(parts[0]),
+        header=header,
+        projector=projector_name,
+        projector_bytes=sum(read_header(projector).tensor_bytes.values()) if projector else 0,
+        files=(*parts, *projector),
+        identity=_identity(parts + projector),
+        traits=read_traits(_template(model, header, folder)),
+        notes=tuple(notes),
+    )
+
+
+def _model_files(model: ModelSettings, download: bool) -> tuple[list[Path], list[str]]:
+    may_fall_back = model.starter_fallback and model.model == STARTER_MODEL
+    note = f"{FALLBACK_REPO} stands in for the starter model, which the next start tries again."
+    try:
+        parts = _files(model.model, download)
+    except HubUnavailable as error:
+        if not may_fall_back:
+            raise
+        log.warning("%s Falling back to %s.", error, FALLBACK_REPO)
+        return [fetch_fallback()], [note]
+    if not parts and may_fall_back and fallback_path().exists():
+        return [fallback_path()], [note]
+    return parts, []
+
+
+def _files(source: Path | HubFile, download: bool, *, projector: bool = False) -> list[Path]:
+    if isinstance(source, HubFile):
+        return (hub.fetch if download else hub.find_cached)(source, projector=projector)
+    return [source.parent / name for name in split_parts(source.name)]
+
+
+def _template(model: ModelSettings, header: Header, folder: Path) -> str:
+    if file := find(model.args, "--chat-template-file"):
+        try:
+            return (folder / file.value).read_text(errors="replace")
+        except OSError as error:
+            raise SetupError(f"Cannot read {file}: {error.strerror}. Check the path.") from None
+    built_in = str(header.metadata.get("tokenizer.chat_template", ""))
+    return value_of(model.args, "--chat-template", built_in)
