@@ -1,0 +1,64 @@
+"""Builds, from a stream's chunks, the reply that the engine would have sent unstreamed."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from llama_gateway.dialects.wire import Json
+
+
+def assemble_chat(chunks: list[Json]) -> Json:
+    choices = list(map(_chat_choice, _by_choice(chunks)))
+    return _envelope(chunks) | {"choices": choices, "object": "chat.completion"}
+
+
+def assemble_text(chunks: list[Json]) -> Json:
+    choices = [pieces[-1] | {"text": _joined(pieces, "text")} for pieces in _by_choice(chunks)]
+    return _envelope(chunks) | {"choices": choices}
+
+
+def assemble_native(chunks: list[Json]) -> Json:
+    tokens = [token for chunk in chunks for token in chunk.get("tokens", ())]
+    return chunks[-1] | {"content": _joined(chunks, "content"), "tokens": tokens}
+
+
+def _envelope(chunks: list[Json]) -> Json:
+    """With several choices, the engine reports the usage of the first."""
+    return next((chunk for chunk in chunks if "usage" in chunk), chunks[-1])
+
+
+def _by_choice(chunks: list[Json]) -> list[list[Json]]:
+    choices: dict[int, list[Json]] = {}
+    for chunk in chunks:
+        for choice in chunk["choices"]:
+            choices.setdefault(choice.get("index", 0), []).append(choice)
+    return [pieces for _, pieces in sorted(choices.items())]
+
+
+def _joined(pieces: Iterable[Json], key: str) -> str:
+    return "".join(piece.get(key) or "" for piece in pieces)
+
+
+def _chat_choice(pieces: list[Json]) -> Json:
+    deltas = [piece["delta"] for piece in pieces]
+    message: Json = {}
+    for delta in deltas:
+        message.update(delta)  # Keeps fields that a later engine adds.
+    message |= {"role": "assistant", "content": _joined(deltas, "content")}
+    if "reasoning_content" in message:
+        message["reasoning_content"] = _joined(deltas, "reasoning_content")
+    if "tool_calls" in message:
+        message["tool_calls"] = _tool_calls(c for d in deltas for c in d.get("tool_calls") or ())
+    return {key: value for key, value in pieces[-1].items() if key != "delta"} | {
+        "message": message
+    }
+
+
+def _tool_calls(fragments: Iterable[Json]) -> list[Json]:
+    calls: dict[int, dict[str, Any]] = {}
+    for fragment in fragments:
+        blank = {"type": "function", "function": {"name": "", "arguments": ""}}
+        call = calls.setdefault(fragment["index"], blank)
+        call["id"] = fragment.get("id") or call.get("id")
+        for key in ("name", "arguments"):
+            call["function"][key] += fragment.get("function", {}).get(key) or ""
+    return list(calls.values())

@@ -1,0 +1,55 @@
+"""What every dialect provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+
+from llama_gateway.dialects.errors import openai_error
+from llama_gateway.dialects.wire import Json, named_event
+from llama_gateway.errors import ApiError
+
+
+class Form(StrEnum):
+    """The shape of the engine's side of a generation."""
+
+    CHAT = "chat"
+    TEXT = "text"
+    NATIVE = "native"
+
+
+class Writer(ABC):
+    """Turns the engine's chunks into one client's reply."""
+
+    def __init__(self, request: Json, model: str) -> None:
+        self.request = request
+        self.model = model
+
+    @abstractmethod
+    def event(self, chunk: Json) -> bytes:
+        """What a streaming client is sent for this chunk, which may be nothing."""
+
+    def end(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def whole(self, chunks: list[Json]) -> Json:
+        """The unstreamed reply, from all of the engine's chunks."""
+
+
+@dataclass(frozen=True)
+class Dialect:
+    engine_path: str
+    form: Form
+    writer: type[Writer]
+    read: Callable[[Json], Json] = dict
+    """From the client's request to the engine's."""
+    error: Callable[[ApiError], Json] = openai_error
+    prompt_field: str = "messages"
+    is_engines_own: bool = True
+    """Whether the engine's unstreamed reply is already the right one."""
+
+    def error_event(self, error: ApiError) -> bytes:
+        """The one shape that every SDK raises on."""
+        body = self.error(error)
+        return named_event("error", {**body, **{k: body["error"][k] for k in ("code", "message")}})

@@ -1,0 +1,101 @@
+"""OpenAI's chat and text completions, and the engine's native completions.
+
+The engine speaks these itself. The writers take out what the gateway asked it for and the
+client did not: progress, timings on every token, and usage.
+"""
+
+from llama_gateway.dialects.assembly import assemble_chat, assemble_native, assemble_text
+from llama_gateway.dialects.base import Dialect, Form, Writer
+from llama_gateway.dialects.wire import DONE, Json, data_event
+
+
+class _EngineWriter(Writer):
+    def __init__(self, request: Json, model: str) -> None:
+        super().__init__(request, model)
+        self._wants_progress = bool(request.get("return_progress"))
+        self._wants_timings = bool(request.get("timings_per_token"))
+
+
+class NativeWriter(_EngineWriter):
+    def event(self, chunk: Json) -> bytes:
+        if "prompt_progress" in chunk and not self._wants_progress:
+            return b""
+        if chunk.get("stop"):
+            chunk["model"] = self.model
+        elif not self._wants_timings:
+            chunk.pop("timings", None)
+        return data_event(chunk)
+
+    def whole(self, chunks: list[Json]) -> Json:
+        reply = assemble_native(chunks) | {"model": self.model}
+        return reply if self.request.get("return_tokens") else reply | {"tokens": []}
+
+
+class TextWriter(_EngineWriter):
+    def event(self, chunk: Json) -> bytes:
+        if "prompt_progress" in chunk and not self._wants_progress:
+            return b""
+        chunk["model"] = self.model
+        if not self._wants_timings and "usage" not in chunk:
+            chunk.pop("timings", None)
+        return data_event(chunk)
+
+    def end(self) -> bytes:
+        return DONE
+
+    def whole(self, chunks: list[Json]) -> Json:
+        return assemble_text(chunks) | {"model": self.model}
+
+
+class ChatWriter(TextWriter):
+    def __init__(self, request: Json, model: str) -> None:
+        super().__init__(request, model)
+        options = request.get("stream_options")
+        self._wants_usage = isinstance(options, dict) and bool(options.get("include_usage"))
+        self._wants_function_call = bool(request.get("functions")) and not request.get("tools")
+        self._finish: Json | None = None
+
+    def event(self, chunk: Json) -> bytes:
+        choices = chunk["choices"]
+        if self._wants_function_call:
+            _to_function_call(choices, "delta")
+        if not self._wants_usage:
+            # Then the timings belong on the finishing chunk, and they come one chunk later.
+            if not choices:
+                return self._release(chunk.get("timings"))
+            if choices[0].get("finish_reason"):
+                earlier, self._finish = self._release(None), chunk
+                return earlier
+        return super().event(chunk)
+
+    def end(self) -> bytes:
+        return self._release(None) + DONE
+
+    def whole(self, chunks: list[Json]) -> Json:
+        reply: Json = assemble_chat(chunks) | {"model": self.model}
+        if self._wants_function_call:
+            _to_function_call(reply["choices"], "message")
+        return reply
+
+    def _release(self, timings: Json | None) -> bytes:
+        finish, self._finish = self._finish, None
+        if not finish:
+            return b""
+        return data_event(
+            finish | {"model": self.model} | ({"timings": timings} if timings else {})
+        )
+
+
+def _to_function_call(choices: list[Json], key: str) -> None:
+    """A client that offers the older `functions` expects the older reply."""
+    for choice in choices:
+        if calls := choice[key].pop("tool_calls", None):
+            choice[key]["function_call"] = calls[0]["function"]
+        if choice.get("finish_reason") == "tool_calls":
+            choice["finish_reason"] = "function_call"
+
+
+CHAT = Dialect("/v1/chat/completions", Form.CHAT, ChatWriter)
+COMPLETIONS = Dialect("/v1/completions", Form.TEXT, TextWriter, prompt_field="prompt")
+NATIVE = Dialect("/completion", Form.NATIVE, NativeWriter, prompt_field="prompt")
+INFILL = Dialect("/infill", Form.NATIVE, NativeWriter, prompt_field="input_prefix")
