@@ -1,0 +1,1 @@
+"""The llama-server program: install, hardware, launch plan, process and failures."""

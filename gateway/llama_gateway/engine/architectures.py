@@ -1,0 +1,27 @@
+"""Whether a build knows a model's architecture, found without loading the model."""
+
+import struct
+import tempfile
+from pathlib import Path
+
+from llama_gateway.engine.binary import ask
+from llama_gateway.engine.failures import recognise
+from llama_gateway.engine.plan import Plan
+
+_GGUF_VERSION = 3
+_STRING = 8
+
+
+def architecture_problem(plan: Plan) -> str | None:
+    """No flag lists them. So the engine is given a file with that name in it and nothing else."""
+    if not plan.profile.header:
+        return None
+    key, name = b"general.architecture", plan.profile.header.architecture.encode()
+    layout = f"<4sIQQ Q{len(key)}s I Q{len(name)}s"
+    fields = (b"GGUF", _GGUF_VERSION, 0, 1, len(key), key, _STRING, len(name), name)
+    with tempfile.TemporaryDirectory() as folder:
+        probe = Path(folder, "probe.gguf")
+        probe.write_bytes(struct.pack(layout, *fields).ljust(256, b"\0"))
+        output = ask(plan.binary.path, "-m", str(probe), "--host", "127.0.0.1", "--port", "0")[1]
+    lines = [line for line in output.splitlines() if "unknown model architecture" in line]
+    return failure.summary if (failure := recognise(lines)) else None

@@ -1,0 +1,122 @@
+"""A child process that cannot outlive the gateway, with its output always drained."""
+
+import asyncio
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_LONGEST_LINE = 2000
+# The read ends when the gateway's end of the pipe closes, which even SIGKILL brings about.
+_GUARD_SCRIPT = 'trap "" INT TERM HUP; read -r line; rm -rf "$0"; kill -s KILL 0'
+
+
+if sys.platform == "win32":
+    from llama_gateway.engine.windows_job import Guard
+else:
+
+    class Guard:
+        """A shell that leads the child's process group, and kills the group once released."""
+
+        def __init__(self, scratch: Path) -> None:
+            command = ["/bin/sh", "-c", _GUARD_SCRIPT, str(scratch)]
+            quiet = subprocess.DEVNULL
+            self._shell = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
+            )
+
+        def spawn(
+            self, argv: Sequence[str], env: dict[str, str], folder: Path
+        ) -> subprocess.Popen[bytes]:
+            return subprocess.Popen(
+                argv,
+                env=env,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                process_group=self._shell.pid,
+                umask=0o077,  # For its socket and its saved slots.
+            )
+
+        def terminate(self) -> None:
+            # The shell is reaped last, so until then its id cannot name a stranger's group.
+            if self._shell.returncode is None:
+                with suppress(OSError):
+                    os.killpg(self._shell.pid, signal.SIGTERM)
+
+        def release(self) -> None:
+            self._shell.communicate()
+
+
+class ChildProcess:
+    def __init__(
+        self,
+        argv: Sequence[str],
+        env: dict[str, str],
+        folder: Path,
+        scratch: Path,
+        on_line: Callable[[str], None],
+    ) -> None:
+        """`scratch` is removed when the child ends. `on_line` is called from another thread."""
+        self._guard = Guard(scratch)
+        try:
+            self._process = self._guard.spawn(argv, env, folder)
+        except (OSError, ValueError):
+            self._guard.release()
+            raise
+        self.pid = self._process.pid
+        self._loop = asyncio.get_running_loop()
+        self.exit_code: asyncio.Future[int] = self._loop.create_future()
+        reader = threading.Thread(target=self._drain, args=[on_line], daemon=True)
+        reader.start()
+        threading.Thread(target=self._reap, args=[reader, scratch], daemon=True).start()
+
+    async def stop(self, grace: float) -> None:
+        """Ask the child to end, and kill it if it has not within `grace` seconds."""
+        try:
+            self._guard.terminate()
+            await asyncio.wait([self.exit_code], timeout=grace)
+        finally:
+            self.kill()
+        await asyncio.wait([self.exit_code])
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def cpu_seconds(self) -> float:
+        return sum(self._measure(lambda process: sum(process.cpu_times()[:2])))
+
+    def resident_bytes(self) -> int:
+        return int(sum(self._measure(lambda process: process.memory_info().rss)))
+
+    def _measure(self, read: Callable[[psutil.Process], float]) -> list[float]:
+        try:
+            child = psutil.Process(self.pid)  # It may be a script around the real engine.
+            return [read(process) for process in (child, *child.children(recursive=True))]
+        except psutil.Error:
+            return []
+
+    def _drain(self, on_line: Callable[[str], None]) -> None:
+        assert self._process.stdout
+        with self._process.stdout as output:
+            starts_line = True
+            while piece := output.readline(_LONGEST_LINE):
+                if starts_line:
+                    on_line(piece.decode(errors="replace").rstrip())
+                starts_line = piece.endswith(b"\n")
+
+    def _reap(self, reader: threading.Thread, scratch: Path) -> None:
+        code = self._process.wait()
+        self._guard.release()
+        reader.join(timeout=2)
+        shutil.rmtree(scratch, ignore_errors=True)
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self.exit_code.set_result, code)
