@@ -1,0 +1,1 @@
+"""Pure functions from the request that came to the request that is sent."""

@@ -1,0 +1,117 @@
+"""Makes a history acceptable to the model's template.
+
+What becomes of a message depends only on those before it. So each turn's prompt extends the last
+one's, and the engine's cache survives.
+"""
+
+from collections.abc import Iterator
+
+from llama_gateway.catalog.template import TemplateTraits
+from llama_gateway.dialects.fields import as_objects, text_part
+from llama_gateway.dialects.wire import Json
+from llama_gateway.errors import InvalidRequest
+from llama_gateway.shaping.messages import clean_message, parts_of, text_of
+from llama_gateway.shaping.shaped import Shaped
+
+NEUTRAL_USER = {"role": "user", "content": "Continue."}
+NEUTRAL_ASSISTANT = {"role": "assistant", "content": "Understood."}
+_INSTRUCTIONS = ("system", "developer")
+
+
+def repair_history(shaped: Shaped, traits: TemplateTraits) -> None:
+    given = as_objects(shaped.body.get("messages"), "messages")
+    if not given:
+        raise InvalidRequest("`messages` must hold at least one message.", param="messages")
+    repairs = shaped.adjustments
+    cleaned = [clean_message(m, f"messages[{index}]", repairs) for index, m in enumerate(given)]
+    history = rewrite(cleaned, traits, repairs)
+    shaped.prefill = _settle_ending(history, any(map(_is_question, cleaned)), traits, repairs)
+    shaped.body["messages"] = history
+
+
+def rewrite(messages: list[Json], traits: TemplateTraits, repairs: dict[str, str]) -> list[Json]:
+    history: list[Json] = []
+    for message in messages:
+        if message["role"] in _INSTRUCTIONS and history and not traits.takes_late_system:
+            if history[-1]["role"] in _INSTRUCTIONS:
+                history[-1] = _merged(history[-1], message)
+                repairs["system-merged"] = "The template takes one system message."
+                continue
+            message = _as_user(message, "[System message]")
+            repairs["system-as-user"] = "The template takes a system message only at the start."
+        if not traits.takes_tool_turns and (message["role"] == "tool" or "tool_calls" in message):
+            message = _tool_turn_as_text(message)
+            repairs["tools-as-text"] = "The template has no form for tool calls or their results."
+        history += _with_turn_before(history, message, traits, repairs)
+    return history
+
+
+def _with_turn_before(
+    history: list[Json], message: Json, traits: TemplateTraits, repairs: dict[str, str]
+) -> Iterator[Json]:
+    if traits.needs_alternation:
+        before = history[-1]["role"] if history else "system"
+        if message["role"] == "user" and before in ("user", "tool"):
+            yield _added(NEUTRAL_ASSISTANT, repairs)
+        elif message["role"] == "assistant" and before not in ("user", "tool"):
+            yield _added(NEUTRAL_USER, repairs)
+    yield message
+
+
+def _settle_ending(
+    history: list[Json], has_question: bool, traits: TemplateTraits, repairs: dict[str, str]
+) -> Json | None:
+    """Leave the model something to answer. Gives the client's prefill, if there is one."""
+    while history and _is_blank_reply(history[-1]):  # The engine would open no turn at all.
+        history.pop()
+        repairs["empty-prefill"] = "An empty assistant message at the end was removed."
+    last = history[-1] if history else NEUTRAL_ASSISTANT
+    if last["role"] == "assistant" and has_question and "tool_calls" not in last:
+        if history[-2]["role"] == "assistant":
+            history.insert(-1, _added(NEUTRAL_USER, repairs))
+        return last
+    if last["role"] == "assistant" or (traits.needs_user and not any(map(_is_question, history))):
+        history += _with_turn_before(history, _added(NEUTRAL_USER, repairs), traits, repairs)
+    return None
+
+
+def _added(turn: Json, repairs: dict[str, str]) -> Json:
+    repairs["turn-added"] = "A neutral turn was added where the template needs one."
+    return dict(turn)
+
+
+def _is_blank_reply(message: Json) -> bool:
+    said = any(message.get(key) for key in ("content", "reasoning_content", "tool_calls"))
+    return message["role"] == "assistant" and not said
+
+
+def _is_question(message: Json) -> bool:
+    """Templates do not count a tool's result that a client wrapped into a user turn itself."""
+    if message["role"] != "user":
+        return False
+    text = text_of(message["content"]).strip()
+    return not (text.startswith("<tool_response>") and text.endswith("</tool_response>"))
+
+
+def _joined(*contents: str | list[Json]) -> str | list[Json]:
+    parts = [part for content in contents if content for part in parts_of(content)]
+    if all(part["type"] == "text" for part in parts):
+        return "\n\n".join(text_of(content) for content in contents if content)
+    return parts
+
+
+def _merged(first: Json, second: Json) -> Json:
+    return {"role": "system", "content": _joined(first["content"], second["content"])}
+
+
+def _as_user(message: Json, label: str) -> Json:
+    return {"role": "user", "content": _joined([text_part(label)], message["content"])}
+
+
+def _tool_turn_as_text(message: Json) -> Json:
+    if message["role"] == "tool":
+        return _as_user(message, "[Tool result]")
+    functions = [call["function"] for call in message["tool_calls"]]
+    calls = [f"[Tool call] {function['name']} {function['arguments']}" for function in functions]
+    kept = {key: value for key, value in message.items() if key != "tool_calls"}
+    return kept | {"content": _joined(message["content"], *calls)}

@@ -1,0 +1,72 @@
+"""From the name in a request to a model, and perhaps a mode."""
+
+from dataclasses import dataclass
+
+from llama_gateway.config.settings import Alias, Kind, Settings
+from llama_gateway.errors import InvalidRequest, NotFound
+
+_NO_ALIAS = Alias()
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    """As asked for, and so as echoed."""
+    model: str
+    mode: str | None = None
+    alias: Alias = _NO_ALIAS
+    is_stand_in: bool = False
+    """The name is unknown, and the default model answers."""
+
+
+def all_targets(settings: Settings) -> list[Target]:
+    names = [*settings.models, *settings.aliases]
+    names += [f"{name}:{mode}" for name, m in settings.models.items() for mode in m.mode_names]
+    return [target for name in dict.fromkeys(names) if (target := find_target(name, settings))]
+
+
+def find_target(name: str, settings: Settings) -> Target | None:
+    if name in settings.models:
+        return Target(name, name)
+    if alias := settings.aliases.get(name):
+        return Target(name, alias.model or settings.main_model, alias.mode, alias)
+    model, _, mode = name.rpartition(":")
+    if model not in settings.models:
+        return None
+    if mode not in (modes := settings.models[model].mode_names):
+        raise NotFound(
+            f"{model} has no mode {mode[:80]!r}. Its modes: {', '.join(modes) or 'none'}.",
+            param="model",
+            code="mode_not_found",
+        )
+    return Target(name, model, mode)
+
+
+def unknown_name(name: str, settings: Settings) -> NotFound:
+    known = ", ".join(target.name for target in all_targets(settings))
+    problem = f"There is no model named {name[:80]!r}. Use one of: {known}."
+    return NotFound(problem, param="model", code="model_not_found")
+
+
+def resolve_target(name: object, settings: Settings, kind: Kind | None) -> Target:
+    """With no `kind`, any model will do."""
+    if name is not None and not isinstance(name, str):
+        raise InvalidRequest("`model` must be a string.", param="model")
+    if name and (target := find_target(name, settings)):
+        if kind and (actual := settings.models[target.model].kind) != kind:
+            problem = f"{name} is of kind `{actual}`, and this route needs `kind: {kind}`."
+            raise InvalidRequest(f"{problem} {_remedy(settings, kind)}", param="model")
+        return target
+    if name and settings.unknown_model == "error":
+        raise unknown_name(name, settings)
+    if not kind:
+        return Target(name or settings.main_model, settings.main_model, is_stand_in=bool(name))
+    if not (default := settings.default_model(kind)):
+        raise InvalidRequest(_remedy(settings, kind), param="model")
+    return Target(name or default, default, is_stand_in=bool(name))
+
+
+def _remedy(settings: Settings, kind: Kind) -> str:
+    if default := settings.default_model(kind):
+        return f"Ask for {default}."
+    return f"No model has `kind: {kind}`. Add one under `models` in the gateway's config."

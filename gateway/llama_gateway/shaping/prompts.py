@@ -1,0 +1,56 @@
+"""Raw prompts from editors: fill-in-the-middle markers, and chats that a client wrote out."""
+
+import re
+
+from llama_gateway.catalog.template import TemplateTraits
+from llama_gateway.dialects.fields import as_text
+from llama_gateway.errors import InvalidRequest
+from llama_gateway.shaping.shaped import Shaped
+
+_STARCODER = re.compile(r"<(fim_prefix|fim_suffix|fim_middle|file_sep|repo_name)>")
+_FIM = ("fim_prefix", "fim_suffix", "fim_middle")
+
+
+def translate_fim(shaped: Shaped, markers: frozenset[str]) -> None:
+    """Continue sends StarCoder's markers to any model whose name it does not know."""
+    body, prompt = shaped.body, shaped.body.get("prompt")
+    own = {marker.strip("<|>").replace("-", "_"): marker for marker in markers}
+    has_fim = all(name in own for name in _FIM)
+    if suffix := as_text(body.pop("suffix", None), "suffix", ""):
+        if not has_fim or not isinstance(prompt, str):
+            problem = "`suffix` needs a text prompt, and a model with fill-in-the-middle tokens."
+            raise InvalidRequest(problem, param="suffix")
+        body["prompt"] = own[_FIM[0]] + prompt + own[_FIM[1]] + suffix + own[_FIM[2]]
+        shaped.adjustments["fim-suffix"] = (
+            "The engine ignores `suffix`, so it went into the prompt."
+        )
+        return
+    if not has_fim or not isinstance(prompt, str) or own[_FIM[0]] in prompt:
+        return
+    if "<fim_prefix>" not in prompt or not prompt.rstrip().endswith("<fim_middle>"):
+        return  # Code that merely mentions a marker must be copied as it is.
+
+    def translated(text: str) -> str:
+        return _STARCODER.sub(lambda match: own.get(match[1], match[0]), text)
+
+    body["prompt"] = translated(prompt)
+    stops = [stop] if isinstance(stop := body.get("stop"), str) else stop
+    if isinstance(stops, list):
+        body["stop"] = [translated(stop) for stop in stops if isinstance(stop, str)]
+    shaped.adjustments["fim-markers"] = "StarCoder's markers became the model's own."
+
+
+def close_thought(shaped: Shaped, traits: TemplateTraits) -> None:
+    """An edit prompt opens the assistant's turn with no thought in it, which invites one."""
+    prompt, opener, closed = (
+        shaped.body.get("prompt"),
+        traits.assistant_opener,
+        traits.closed_thought,
+    )
+    if not isinstance(prompt, str) or not closed.strip():
+        return
+    before, found, answer = prompt.rpartition(opener)
+    is_last_turn = found and opener.split()[0].partition(">")[0] not in answer
+    if is_last_turn and not answer.lstrip().startswith(closed.split()[0]):
+        shaped.body["prompt"] = before + opener + closed + answer
+        shaped.adjustments["thought-closed"] = "An empty thought keeps reasoning out of the text."
