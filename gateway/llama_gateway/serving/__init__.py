@@ -1,0 +1,1 @@
+"""A request's path: scheduler, pool of engines, relay, images and warm cache."""

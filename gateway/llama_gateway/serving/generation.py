@@ -1,0 +1,163 @@
+"""One generation, relayed from the engine to the client as its tokens come.
+
+The engine is asked for a stream even when the client is not: it notices a closed connection
+reliably only then, and only a stream shows progress.
+"""
+
+from llama_gateway.dialects.base import Dialect, Form
+from llama_gateway.dialects.wire import Json
+from llama_gateway.engine.instance import Instance
+from llama_gateway.engine.link import EventStream
+from llama_gateway.errors import EngineLost, EngineRefusal
+from llama_gateway.serving import exact_match
+from llama_gateway.serving.budget import budget_after_prefill, fit_budget
+from llama_gateway.serving.call import Call
+from llama_gateway.serving.images import media_parts
+from llama_gateway.serving.lease import Lease
+from llama_gateway.serving.relay import Job
+from llama_gateway.serving.resuming import Resumer
+from llama_gateway.serving.transcript import Transcript
+from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.shaping.tools import outline_tools
+
+_STREAM_FIELDS = {
+    "stream": True,
+    "stream_options": {"include_usage": True},
+    "return_progress": True,
+    "timings_per_token": True,
+}
+
+
+class Generation(Job):
+    def __init__(
+        self, call: Call, dialect: Dialect, name: str, shaped: Shaped, lease: Lease
+    ) -> None:
+        self.width, self.prompt_field = shaped.width, dialect.prompt_field
+        self._is_chat = dialect.form is Form.CHAT
+        self.has_images = self._is_chat and any(media_parts(shaped.body))
+        self._call, self._dialect, self._name = call, dialect, name
+        self._shaped, self._lease = shaped, lease
+        self._streamed = bool(shaped.body.get("stream"))
+        self._is_fitted = False
+        self._start_over()
+
+    def can_retry(self, instance: Instance) -> bool:
+        if not self._transcript.has_output or self._can_continue(instance):
+            return True
+        if not self._streamed:
+            self._start_over()
+        return not self._streamed
+
+    async def attempt(self, instance: Instance) -> bool:
+        if not self._is_fitted:
+            await fit_budget(self._shaped, instance, has_images=self.has_images)
+            self._is_fitted = True
+        try:
+            return await self._run(instance)
+        except EngineRefusal as refusal:
+            is_schema_fault = "schema" in str(refusal) and not self._transcript.has_output
+            if is_schema_fault and outline_tools(self._shaped):
+                return await self._run(instance)
+            raise
+
+    def _start_over(self) -> None:
+        self._transcript = Transcript(self._dialect.form)
+        self._resumer: Resumer | None = None
+        writer = self._dialect.writer(self._call.request, self._name)
+        self._call.reply.begin(writer, streamed=self._streamed)
+
+    def _can_continue(self, instance: Instance) -> bool:
+        return bool(self._resumer and self._resumer.can_continue(instance))
+
+    async def _run(self, instance: Instance) -> bool:
+        transcript, request = self._transcript, self._shaped.body
+        if self._is_chat:
+            if not self._resumer:
+                self._resumer = Resumer(self._shaped, transcript, instance)
+                await self._echo_prefill()
+            self._resumer.begin_run()
+            request = await budget_after_prefill(self._resumer.next_request(), instance)
+        request = exact_match.avoid(instance, request, self._shaped.adjustments)
+        transcript.begin_run()
+        try:
+            if not await self._stream(instance, request):
+                return False
+        except EngineLost:
+            if not (self._resumer and self.width == 1 and self._resumer.is_complete()):
+                raise
+            if not transcript.has_usage:
+                await self._call.reply.put(transcript.closing_chunks())
+        finally:
+            self._lease.on_pause_request = None
+            self._call.record.timings = transcript.timings
+            exact_match.remember(instance, request, transcript.run_tokens, transcript.progress)
+        if self._is_chat and not self.has_images:
+            tokens, awaits_tool = self._call.record.tokens["prompt"], transcript.has_tool_call
+            self._lease.model.warm_cache.note(self._shaped.body, tokens, awaits_tool=awaits_tool)
+        return True
+
+    async def _stream(self, instance: Instance, request: Json) -> bool:
+        path, lease, transcript = self._dialect.engine_path, self._lease, self._transcript
+        resumer = self._resumer if lease.may_be_paused else None
+        with await instance.link.stream(path, request | _STREAM_FIELDS) as stream:
+            # In a prefill nothing arrives for a whole batch, so the pause cannot wait for it.
+            lease.on_pause_request = lambda: None if transcript.run_tokens else stream.close()
+            while chunks := await stream.read():
+                await self._deliver(chunks)
+                lease.set_pausable(bool(resumer and resumer.may_pause(instance)))
+                # Text that ends in whitespace would be tokenized differently when sent back.
+                if lease.asked_to_pause and transcript.last_piece.strip():
+                    await self._cut(stream, exact_match.tokens_to_discard(instance.plan))
+            if stream.was_closed and resumer:
+                resumer.note_pause()
+                self._call.record.pauses += 1
+                return False
+        if not transcript.is_finished or not transcript.has_usage:
+            raise EngineLost
+        return True
+
+    async def _cut(self, stream: EventStream, discard: int) -> None:
+        """Close the stream, unless the reply ends within the tokens that would be discarded."""
+        ahead: list[Json] = []
+        goal = self._transcript.run_tokens + discard
+        while discard and not any(
+            c.get("timings", {}).get("predicted_n", 0) >= goal for c in ahead
+        ):
+            chunks = await stream.read()
+            ahead += chunks
+            if not chunks or any(map(_ends_reply, chunks)):
+                await self._deliver(ahead)
+                self._lease.set_pausable(False)
+                return
+        stream.close()
+
+    async def _deliver(self, chunks: list[Json]) -> None:
+        transcript, record = self._transcript, self._call.record
+        accepted = []
+        try:
+            for chunk in chunks:
+                if "error" in chunk:
+                    raise EngineRefusal(chunk["error"].get("code", 500), chunk["error"])
+                if transcript.accept(chunk):
+                    accepted.append(chunk)
+        finally:
+            await self._call.reply.put(accepted)
+        if record.time_to_first_token is None and transcript.has_output:
+            record.time_to_first_token = record.elapsed()
+
+    async def _echo_prefill(self) -> None:
+        """As the engine does in its own unstreamed replies."""
+        if (
+            (prefill := self._shaped.prefill)
+            and self._dialect.is_engines_own
+            and not self._streamed
+        ):
+            delta = {
+                key: prefill[key] for key in ("content", "reasoning_content") if prefill.get(key)
+            }
+            choices = [{"index": index, "delta": delta} for index in range(self.width)]
+            await self._call.reply.put([{"choices": choices}])
+
+
+def _ends_reply(chunk: Json) -> bool:
+    return "error" in chunk or any(choice.get("finish_reason") for choice in chunk["choices"])

@@ -1,0 +1,36 @@
+"""The gateway's own log, as text or as JSON lines."""
+
+import logging
+import sys
+from datetime import UTC, datetime
+
+import orjson
+
+from llama_gateway.telemetry.records import RequestRecord
+
+
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        level = "" if record.levelno <= logging.INFO else f"{record.levelname} "
+        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {level}{record.message}"
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = record.msg.describe() if isinstance(record.msg, RequestRecord) else {}
+        entry |= {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return orjson.dumps(entry).decode()
+
+
+def configure_logging(log_format: str) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
+    # Libraries say at INFO which URLs they fetch, and those can come from a prompt.
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.getLogger("llama_gateway").setLevel(logging.INFO)

@@ -1,0 +1,93 @@
+"""The gateway's own Prometheus series, and its list of recent requests."""
+
+import logging
+from collections import Counter as Tally
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
+
+import prometheus_client as prometheus
+
+from llama_gateway.telemetry.records import RequestRecord
+
+_RECENT = 200
+_SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_TOKEN_SECONDS = (0.002, 0.005, 0.0075, 0.01, 0.0125, 0.015, 0.02, 0.03, 0.05, 0.1, 0.25, 1)
+log = logging.getLogger(__name__)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = prometheus.CollectorRegistry()
+
+        def counter(name: str, about: str, *labels: str) -> prometheus.Counter:
+            return prometheus.Counter(name, about, ["model", *labels], "gateway", registry=registry)
+
+        def gauge(name: str, about: str, *labels: str) -> prometheus.Gauge:
+            return prometheus.Gauge(name, about, ["model", *labels], "gateway", registry=registry)
+
+        def histogram(name: str, about: str, buckets: Iterable[float]) -> prometheus.Histogram:
+            return prometheus.Histogram(
+                name, about, ["model"], "gateway", registry=registry, buckets=list(buckets)
+            )
+
+        self._requests = counter("requests", "Requests that have ended.", "mode", "status")
+        self._tokens = counter("tokens", "Tokens by kind; prompt includes cached.", "kind")
+        self._restarts = counter("engine_restarts", "Launches that followed a failure.", "reason")
+        self._preemptions = counter("preemptions", "Replies paused for a more urgent request.")
+        self._queued = gauge("requests_queued", "Requests waiting for a slot.")
+        self._running = gauge("requests_running", "Requests holding a slot.")
+        self._state = gauge("engine_state", "1 for the state that the engine is in.", "state")
+        self._queue_wait = histogram("queue_wait_seconds", "Arrival to first slot.", _SECONDS)
+        self._first_token = histogram(
+            "time_to_first_token_seconds", "Arrival to first token.", _SECONDS
+        )
+        self._per_token = histogram(
+            "time_per_output_token_seconds", "Per reply, the mean.", _TOKEN_SECONDS
+        )
+        self._duration = histogram("request_duration_seconds", "Arrival to end.", _SECONDS)
+        self.recent: deque[RequestRecord] = deque(maxlen=_RECENT)
+        self.token_totals: defaultdict[str, Tally[str]] = defaultdict(Tally)
+
+    def introduce(self, model: str, restart_reasons: Iterable[str]) -> None:
+        """Series start at zero, or `increase()` would miss their first event."""
+        self._preemptions.labels(model)
+        for reason in restart_reasons:
+            self._restarts.labels(model, reason)
+        for kind in RequestRecord("", "").tokens:
+            self._tokens.labels(model, kind)
+
+    def record(self, record: RequestRecord) -> None:
+        model, speed, tokens = record.model, record.tokens_per_second, record.tokens
+        self.recent.append(record)
+        self._requests.labels(model, record.mode, str(record.status)).inc()
+        self.token_totals[model].update(tokens)
+        for kind, count in tokens.items():
+            if count:
+                self._tokens.labels(model, kind).inc(count)
+        for histogram, seconds in (
+            (self._queue_wait, record.queue_wait),
+            (self._first_token, record.time_to_first_token),
+            (self._per_token, speed and 1 / speed),
+            (self._duration, record.duration),
+        ):
+            if seconds is not None:
+                histogram.labels(model).observe(seconds)
+        log.info(record)
+
+    def count_restart(self, model: str, reason: str) -> None:
+        self._restarts.labels(model, reason).inc()
+
+    def count_preemption(self, model: str) -> None:
+        self._preemptions.labels(model).inc()
+
+    def render(self, models: Mapping[str, tuple[str, int, int]], states: Iterable[str]) -> bytes:
+        """`models` gives each one's state, and how many requests are queued and running."""
+        for gauge in (self._queued, self._running, self._state):
+            gauge.clear()
+        for model, (current, queued, running) in models.items():
+            self._queued.labels(model).set(queued)
+            self._running.labels(model).set(running)
+            for state in states:
+                self._state.labels(model, state).set(state == current)
+        return prometheus.generate_latest(self._registry)

@@ -1,0 +1,1 @@
+"""Measuring a server, and searching for its fastest launch."""
