@@ -1,0 +1,76 @@
+"""Ends connections whose client is too slow to send its headers, or has stopped reading."""
+
+import asyncio
+from collections.abc import Callable
+
+import orjson
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from llama_gateway.config.settings import Limits
+from llama_gateway.dialects.errors import openai_error
+from llama_gateway.errors import InvalidRequest
+
+_LARGEST_HEAD = 1024**2
+
+
+class _GuardedProtocol(HttpToolsProtocol):
+    """uvicorn has no limit for either, and an ASGI app cannot reach the connection."""
+
+    _limits: Callable[[], Limits]
+    _head_timer: asyncio.TimerHandle | None = None
+    _write_timer: asyncio.TimerHandle | None = None
+    _head_bytes = 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_head()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._await_head()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._head_bytes = self._head_bytes + len(data) if self._head_timer else 0
+        if self._head_bytes > _LARGEST_HEAD:
+            self._refuse(431, f"The request's headers are over {_LARGEST_HEAD} bytes.")
+
+    def on_headers_complete(self) -> None:
+        _cancel(self._head_timer)
+        self._head_timer = None
+        super().on_headers_complete()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._write_timer = self.loop.call_later(self._limits().reader_stall, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        _cancel(self._write_timer)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        _cancel(self._head_timer)
+        _cancel(self._write_timer)
+        super().connection_lost(exc)
+
+    def _await_head(self) -> None:
+        if not self._head_timer:
+            seconds = self._limits().request_time
+            problem = f"The request took over {seconds:g} s to arrive (`limits.request_time`)."
+            self._head_timer = self.loop.call_later(seconds, self._refuse, 408, problem)
+
+    def _refuse(self, status: int, problem: str) -> None:
+        if not self.transport.is_closing():
+            body = orjson.dumps(openai_error(InvalidRequest(problem, status=status)))
+            head = f"HTTP/1.1 {status} \r\nconnection: close\r\ncontent-length: {len(body)}\r\n"
+            self.transport.write(f"{head}content-type: application/json\r\n\r\n".encode() + body)
+            self.transport.close()
+
+
+def guarded_protocol(limits: Callable[[], Limits]) -> type[asyncio.Protocol]:
+    return type("GuardedProtocol", (_GuardedProtocol,), {"_limits": staticmethod(limits)})
+
+
+def _cancel(timer: asyncio.TimerHandle | None) -> None:
+    if timer:
+        timer.cancel()

@@ -1,0 +1,124 @@
+"""Who may call: checks the Host, the Origin and the key, and gives each request its id."""
+
+import hashlib
+import hmac
+import re
+import secrets
+from collections.abc import Callable, Iterable
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from llama_gateway.api.reply import error_headers
+from llama_gateway.config.settings import Settings
+from llama_gateway.config.values import Address
+from llama_gateway.dialects.errors import anthropic_error, openai_error
+from llama_gateway.errors import ApiError
+
+_OPEN_PATHS = ("/", "/health", "/ready")
+_DASHBOARD_FILES = "/dashboard/"
+_REQUEST_ID = re.compile(rb"[!-~]{1,128}")
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
+_EXPOSED = b"X-Request-Id, X-Gateway-Mode, X-Gateway-Adjustments, Retry-After"
+
+Headers = dict[bytes, bytes]
+
+
+def error_response(error: ApiError, path: str) -> Response:
+    shape = anthropic_error if path.startswith("/v1/messages") else openai_error
+    return JSONResponse(shape(error), error.status, error_headers(error))
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, settings: Callable[[], Settings]) -> None:
+        self._app, self._settings = app, settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, settings = dict(scope["headers"]), self._settings()
+        request_id = headers.get(b"x-request-id", b"")
+        if not _REQUEST_ID.fullmatch(request_id):
+            request_id = secrets.token_hex(8).encode()
+        scope["header_map"], scope["request_id"] = headers, request_id.decode()
+        added = [(b"x-request-id", request_id)]
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], *added]
+            await send(message)
+
+        app = self._app
+        try:
+            _check_host(headers, settings)
+            if origin := _permitted_origin(headers, settings):
+                added += [(b"access-control-allow-origin", origin), (b"vary", b"Origin")]
+                added += [(b"access-control-expose-headers", _EXPOSED)]
+            if origin and scope["method"] == "OPTIONS":
+                app = _preflight(headers)
+            else:
+                _check_key(scope["path"], headers, settings)
+        except ApiError as error:
+            app = error_response(error, scope["path"])
+        await app(scope, receive, send_with_headers)
+
+
+def _host_name(host: str) -> str:
+    match = _HOST.fullmatch(host.lower())
+    return (match[1] or match[2]).rstrip(".") if match else host
+
+
+def _check_host(headers: Headers, settings: Settings) -> None:
+    """A page on another site can point its own name at this machine."""
+    if settings.api_keys or b"host" not in headers:
+        return
+    name = _host_name(headers[b"host"].decode("latin-1"))
+    if name == settings.listen.host or Address(name, 0).is_loopback:
+        return
+    if not {name, "*"} & set(map(_host_name, settings.allowed_hosts)):
+        problem = (
+            "This Host is not one of the gateway's. Add it to `allowed_hosts`, or set `api_keys`."
+        )
+        raise ApiError(problem, status=403, code="host_not_allowed")
+
+
+def _permitted_origin(headers: Headers, settings: Settings) -> bytes | None:
+    """The other site that is calling, if it is listed."""
+    if (origin := headers.get(b"origin")) is None:
+        return None
+    listed = {entry.lower().rstrip("/") for entry in settings.allowed_origins}
+    if {origin.decode("latin-1").lower(), "*"} & listed:
+        return origin
+    if origin.partition(b"://")[2].lower() == headers.get(b"host", b"?").lower():
+        return None  # The dashboard.
+    problem = "Web pages from this Origin may not call the gateway. Add it to `allowed_origins`."
+    raise ApiError(problem, status=403, code="origin_not_allowed")
+
+
+def _preflight(headers: Headers) -> Response:
+    wanted = headers.get(b"access-control-request-headers", b"").decode("latin-1")
+    allowed = {"access-control-allow-methods": "GET, POST", "access-control-allow-headers": wanted}
+    return Response(status_code=204, headers=allowed | {"access-control-max-age": "600"})
+
+
+def _check_key(path: str, headers: Headers, settings: Settings) -> None:
+    needs_admin = bool(settings.admin_keys) and path.startswith("/admin/")
+    if not (settings.api_keys or needs_admin):
+        return
+    if path in _OPEN_PATHS or path.startswith(_DASHBOARD_FILES):
+        return
+    scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+    sent = [bearer.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
+    if _matches(sent, settings.admin_keys):
+        return
+    if not _matches(sent, settings.api_keys):
+        problem = "A valid key is needed. Send it as `Authorization: Bearer KEY` or `X-Api-Key`."
+        raise ApiError(problem, status=401, code="invalid_api_key")
+    if needs_admin:
+        raise ApiError("This route takes one of the `admin_keys`.", status=403, code="not_admin")
+
+
+def _matches(sent: Iterable[bytes], keys: Iterable[str]) -> bool:
+    """Digests are all of one length, and every pair is compared, so timing tells nothing."""
+    digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+    return (
+        sum(hmac.compare_digest(hashlib.sha256(s).digest(), d) for s in sent for d in digests) > 0
+    )

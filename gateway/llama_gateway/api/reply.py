@@ -1,0 +1,118 @@
+"""Writes one reply to its client, over plain ASGI."""
+
+import asyncio
+import time
+
+import orjson
+from starlette.types import Send
+
+from llama_gateway.dialects.base import Dialect, Writer
+from llama_gateway.dialects.wire import KEEP_ALIVE, Json
+from llama_gateway.errors import ApiError
+from llama_gateway.telemetry.records import RequestRecord
+
+VERDICT_WAIT = 10
+_KEEP_ALIVE_EVERY = 5
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def error_headers(error: ApiError) -> dict[str, str]:
+    if error.status == 503:
+        return {"retry-after": "5"}
+    if error.status == 401:
+        return {"www-authenticate": "Bearer"}
+    if error.code == "engine_crashed":  # The gateway has retried it already.
+        return {"x-should-retry": "false"}
+    return {"connection": "close"} if error.status == 408 else {}
+
+
+class HttpReply:
+    def __init__(self, send: Send, record: RequestRecord) -> None:
+        self.is_complete = False
+        self._send, self._record = send, record
+        self._writer: Writer | None = None
+        self._collected: list[Json] | None = None
+        self._is_committed = False
+        self._last_write = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._keeper: asyncio.Task[None] | None = None
+
+    def expect_stream(self) -> None:
+        """Headers wait for the engine's verdict, but not for so long that a proxy gives up."""
+        self._timer = asyncio.get_running_loop().call_later(VERDICT_WAIT, self._start_keeper)
+
+    def close(self) -> None:
+        for pending in (self._timer, self._keeper):
+            if pending:
+                pending.cancel()
+
+    def begin(self, writer: Writer, *, streamed: bool) -> None:
+        self._writer, self._collected = writer, None if streamed else []
+
+    async def put(self, chunks: list[Json]) -> None:
+        assert self._writer
+        if self._collected is None:
+            if events := b"".join(map(self._writer.event, chunks)):
+                await self._write(events)
+            return
+        for chunk in chunks:
+            if "usage" not in chunk and not chunk.get("stop"):
+                chunk.pop("timings", None)  # Most of a chunk's memory.
+            if "prompt_progress" not in chunk:
+                self._collected.append(chunk)
+
+    async def finish(self) -> None:
+        assert self._writer
+        if self._collected is None:
+            self._record.status = 200
+            await self._write(self._writer.end(), last=True)
+        else:
+            await self.send_json(self._writer.whole(self._collected))
+
+    async def send_json(self, payload: object, error: ApiError | None = None) -> None:
+        body = orjson.dumps(payload)
+        extra = error_headers(error) if error else {}
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        self._record.status = error.status if error else 200
+        await self._commit(
+            self._record.status, headers + [(k.encode(), v.encode()) for k, v in extra.items()]
+        )
+        await self._write(body, last=True)
+
+    async def fail(self, error: ApiError, dialect: Dialect) -> None:
+        self._record.status, self._record.error = error.status, error.code
+        if not self._is_committed:
+            await self.send_json(dialect.error(error), error)
+        elif not self.is_complete:
+            await self._write(dialect.error_event(error), last=True)
+
+    async def _commit(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        self._is_committed, record = True, self._record
+        if record.mode:
+            headers.append((b"x-gateway-mode", record.mode.encode()))
+        if record.adjustments:
+            headers.append((b"x-gateway-adjustments", ",".join(record.adjustments).encode()))
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def _write(self, body: bytes, *, last: bool = False) -> None:
+        if last:
+            self.close()
+            self.is_complete = True
+        if not self._is_committed:
+            await self._commit(200, list(_STREAM_HEADERS))
+        self._last_write = time.monotonic()
+        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+
+    def _start_keeper(self) -> None:
+        self._keeper = asyncio.create_task(self._keep_alive())
+
+    async def _keep_alive(self) -> None:
+        while True:
+            if (due := self._last_write + _KEEP_ALIVE_EVERY - time.monotonic()) > 0:
+                await asyncio.sleep(due)
+            else:
+                await self._write(KEEP_ALIVE)

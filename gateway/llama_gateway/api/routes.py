@@ -1,0 +1,137 @@
+"""The routes that look at the gateway or steer it."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import FileResponse, JSONResponse
+from starlette.exceptions import HTTPException
+
+from llama_gateway.api.guard import error_response
+from llama_gateway.errors import ApiError, NotFound, Unavailable
+from llama_gateway.serving.monitor import Monitor
+from llama_gateway.serving.pool import Pool
+from llama_gateway.shaping.names import all_targets, find_target, unknown_name
+
+_DASHBOARD = Path(__file__).with_name("dashboard")
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; frame-ancestors 'none'; form-action 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+
+def build_routes(pool: Pool) -> FastAPI:
+    # Clients probe paths to guess the kind of server, so no other path may answer.
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    monitor = Monitor(pool)
+    for router in (_public(pool, monitor), _admin(pool, monitor), _dashboard()):
+        app.include_router(router)
+
+    @app.exception_handler(ApiError)
+    async def on_api_error(request: Request, error: ApiError) -> Response:
+        return error_response(error, request.url.path)
+
+    @app.exception_handler(HTTPException)
+    async def on_no_route(request: Request, error: HTTPException) -> Response:
+        code = "not_found" if error.status_code == 404 else "method_not_allowed"
+        problem = "There is no such route. The OpenAI API is under /v1, and the dashboard at /."
+        return await on_api_error(request, ApiError(problem, status=error.status_code, code=code))
+
+    return app
+
+
+def _public(pool: Pool, monitor: Monitor) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/health")
+    async def health() -> Response:
+        return JSONResponse({"status": "ok"})
+
+    @router.get("/ready")
+    async def ready() -> Response:
+        if not monitor.is_ready:
+            cause = "is stopping" if pool.is_draining else "has no working model yet"
+            raise Unavailable(f"The gateway {cause}.", code="not_ready")
+        return JSONResponse({"status": "ready"})
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await monitor.metrics(), media_type="text/plain; version=0.0.4")
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        described = [monitor.describe(target) for target in all_targets(pool.settings)]
+        return JSONResponse({"object": "list", "data": described})
+
+    @router.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        if not (target := find_target(name, pool.settings)):
+            raise unknown_name(name, pool.settings)
+        return JSONResponse(monitor.describe(target))
+
+    @router.get("/props")
+    async def props(model: str | None = None) -> Response:
+        return JSONResponse(await monitor.peek(model, "/props"))
+
+    @router.get("/slots")
+    async def slots(model: str | None = None, fail_on_no_slot: str = "") -> Response:
+        query = "?fail_on_no_slot=1" if fail_on_no_slot else ""
+        return JSONResponse(await monitor.peek(model, f"/slots{query}"))
+
+    return router
+
+
+def _admin(pool: Pool, monitor: Monitor) -> APIRouter:
+    router = APIRouter(prefix="/admin")
+
+    def model_of(name: str) -> str:
+        if not (target := find_target(name, pool.settings)):
+            raise unknown_name(name, pool.settings)
+        return target.model
+
+    @router.get("/status")
+    async def status() -> Response:
+        return JSONResponse(monitor.status())
+
+    @router.get("/requests")
+    async def requests() -> Response:
+        return JSONResponse({"requests": [r.describe() for r in reversed(pool.metrics.recent)]})
+
+    @router.post("/models/{name:path}/load")
+    async def load(name: str) -> Response:
+        await pool.load(model := model_of(name))
+        return JSONResponse({"model": model, "state": "ready"})
+
+    @router.post("/models/{name:path}/unload")
+    async def unload(name: str) -> Response:
+        await pool.unload(model := model_of(name))
+        return JSONResponse({"model": model, "state": "stopped"})
+
+    @router.get("/models/{name:path}/logs")
+    async def logs(name: str) -> Response:
+        return JSONResponse({"lines": list(pool.models[model_of(name)].supervisor.log.copy())})
+
+    return router
+
+
+def _dashboard() -> APIRouter:
+    router = APIRouter()
+    files = {path.name: path for path in _DASHBOARD.glob("*") if path.suffix in _MEDIA_TYPES}
+
+    @router.get("/dashboard/{name}")
+    async def file(name: str) -> Response:
+        if not (path := files.get(name)):
+            raise NotFound("The dashboard has no such file.")
+        return FileResponse(path, headers=_PAGE_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
+
+    @router.get("/")
+    async def page() -> Response:
+        return await file("index.html")
+
+    return router

@@ -1,0 +1,44 @@
+import json
+import shlex
+import textwrap
+from typing import Any
+
+import typer
+
+from llama_gateway.cli import options
+
+
+def check(
+    flags: options.Flags = None, config: options.Config = None, as_json: options.Json = False
+) -> None:
+    """Show each model's command line, adjustments and memory, without starting anything."""
+    from llama_gateway.config.loading import ConfigSource
+    from llama_gateway.engine.report import report_on
+    from llama_gateway.telemetry.logs import configure_logging
+
+    settings = ConfigSource.choose(config, flags or ()).load()
+    configure_logging("text")
+    reports = {name: report_on(name, settings) for name in settings.models}
+    if as_json:
+        print(json.dumps({"models": reports}, indent=2))
+    else:
+        print("\n\n".join(_as_text(name, report) for name, report in reports.items()))
+    if any(report["errors"] for report in reports.values()):
+        raise typer.Exit(1)
+
+
+def _as_text(name: str, report: dict[str, Any]) -> str:
+    from llama_gateway.engine.advice import size_text
+
+    lines = [shlex.join(report["argv"])] if report["argv"] else []
+    if memory := report["memory"]:
+        size = {key: size_text(value) for key, value in memory.items()}
+        parts = ", ".join(f"{key} {size[key]}" for key in _PARTS if memory[key])
+        lines.append(f"memory: needs about {size['total']} ({parts})")
+        lines.append(f"memory: has {size['vram']} of VRAM and {size['ram']} of RAM")
+    for label in ("note", "warning", "error"):
+        lines += [f"{label}: {text}" for text in report[f"{label}s"]]
+    return f"{name}\n" + textwrap.indent("\n".join(lines), "  ")
+
+
+_PARTS = ("weights", "kv", "recurrent", "projector", "compute")

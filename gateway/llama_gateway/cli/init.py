@@ -1,0 +1,68 @@
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from llama_gateway.cli import options
+from llama_gateway.errors import ConfigError
+
+
+def init(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE | -- FLAGS...]")] = None,
+    output: Annotated[Path | None, typer.Option(help="By default, your config.yaml.")] = None,
+    config: options.Config = None,
+) -> None:
+    """Write a config: a recipe, pasted flags, or the recipe that suits this machine."""
+    from llama_gateway.config.flags import quote
+    from llama_gateway.config.loading import user_config_path
+    from llama_gateway.telemetry.logs import configure_logging
+
+    configure_logging("text")
+    target = output.expanduser() if output else user_config_path()
+    refusal = f"{target} exists already. Move it away, or choose another file with --output."
+    if target.exists():
+        raise ConfigError(refusal)
+    text = _config_text(words or [], config)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.touch(mode=0o600, exist_ok=False)  # It may come to hold keys.
+        target.write_text(text, encoding="utf-8")
+    except FileExistsError:
+        raise ConfigError(refusal) from None
+    except OSError as error:
+        raise ConfigError(f"Cannot write {target}: {error.strerror}.") from None
+    choice = f" --config {quote(str(target))}" if output else ""
+    print(f"Wrote {target}\nNext: llama-gateway serve{choice}")
+
+
+def _config_text(words: list[str], config: str | None) -> str:
+    from llama_gateway.config.loading import ConfigSource
+    from llama_gateway.config.recipes import download_size, recipes
+    from llama_gateway.config.settings import nearest
+    from llama_gateway.config.writing import pasted_as_yaml
+
+    if len(words) > 1 or (words and (" " in words[0] or words[0].startswith("-"))):
+        source = ConfigSource.choose(None, words)
+        source.load()
+        return pasted_as_yaml(source.pasted)
+    name, margin = words[0] if words else config, None
+    if not words and name not in recipes():
+        name, margin = _suitable_recipe(config)
+    if not name or name not in recipes():
+        raise ConfigError(f"There is no recipe named {name}; {nearest(str(name), recipes())}")
+    text = recipes()[name].read_text(encoding="utf-8")
+    print(f"Recipe {name}. The first start downloads {download_size(text)}.")
+    return re.sub(r"(?m)^( +fit_target:) \d+", rf"\1 {margin}", text) if margin else text
+
+
+def _suitable_recipe(config: str | None) -> tuple[str, int | None]:
+    from llama_gateway.config.loading import ConfigSource
+    from llama_gateway.engine.hardware import drives_display, read_hardware
+    from llama_gateway.engine.preparation import load_binary
+    from llama_gateway.engine.suitability import choose_recipe
+
+    binary = load_binary(ConfigSource.choose(config).load())
+    choice = choose_recipe(read_hardware(binary.path), binary.has("--fit"), drives_display())
+    print(*choice.reasons, sep="\n")
+    return choice.recipe, choice.fit_target

@@ -1,0 +1,26 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+Config = Annotated[
+    str | None,
+    typer.Option(
+        "--config",
+        metavar="FILE|RECIPE",
+        help="Else LLAMA_GATEWAY_CONFIG, else your config.yaml, else the starter recipe.",
+    ),
+]
+Flags = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[-- FLAGS...]", help="A llama-server command line, in place of a config."
+    ),
+]
+Url = Annotated[
+    str | None, typer.Option("--url", help="The server's root. By default, the configured one.")
+]
+ApiKey = Annotated[str | None, typer.Option("--api-key", envvar="LLAMA_GATEWAY_API_KEY")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Model = Annotated[str | None, typer.Option("--model", help="By default, the first chat model.")]

@@ -1,0 +1,17 @@
+from llama_gateway.cli import options
+
+
+def pull(config: options.Config = None) -> None:
+    """Download the engine and the models ahead of time."""
+    from llama_gateway.catalog.profile import resolve_profile
+    from llama_gateway.config.loading import ConfigSource
+    from llama_gateway.engine.preparation import check_flags, load_binary
+    from llama_gateway.telemetry.logs import configure_logging
+
+    settings = ConfigSource.choose(config).load()
+    configure_logging(settings.log_format)
+    print(f"engine: {load_binary(settings).path}")
+    check_flags(settings)
+    for name, model in settings.models.items():
+        for file in resolve_profile(model, settings.folder, download=True).files:
+            print(f"{name}: {file}")

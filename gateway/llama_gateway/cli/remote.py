@@ -1,0 +1,54 @@
+"""A running server, as the commands that talk to one see it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from llama_gateway.errors import ConfigError, GatewayError
+
+
+@dataclass(frozen=True)
+class Remote:
+    url: str
+    key: str | None
+
+    @classmethod
+    def find(
+        cls, url: str | None, key: str | None, config: str | None, *, admin: bool = False
+    ) -> "Remote":
+        if url:
+            root = url.rstrip("/").removesuffix("/v1")
+            return cls(root if "://" in root else f"http://{root}", key)
+        from llama_gateway.config.loading import ConfigSource
+
+        settings = ConfigSource.choose(config).load()
+        # A key from the config goes only to the config's own address.
+        keys = (settings.admin_keys if admin else ()) + settings.api_keys
+        return cls(settings.listen.url, key or next(iter(keys), None))
+
+    def client(self, timeout: float) -> httpx.Client:
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        try:
+            return httpx.Client(base_url=self.url, headers=headers, timeout=timeout)
+        except (httpx.InvalidURL, ValueError):
+            raise ConfigError("The URL or the key has characters that HTTP cannot carry.") from None
+
+    def ask(self, path: str, body: object = None) -> Any:
+        try:
+            with self.client(timeout=600 if body else 10) as client:
+                response = client.post(path, json=body) if body else client.get(path)
+            if response.status_code in (401, 403):
+                raise GatewayError(
+                    f"{self.url} refused {path} (HTTP {response.status_code}). Give a key that it "
+                    "takes with --api-key, or in LLAMA_GATEWAY_API_KEY."
+                )
+            return response.raise_for_status().json()
+        except httpx.TransportError:
+            raise GatewayError(
+                f"Nothing answers at {self.url}. Run `llama-gateway serve`, or give --url."
+            ) from None
+        except (httpx.HTTPError, ValueError):
+            raise GatewayError(
+                f"{self.url} does not answer {path} as expected. Check --url."
+            ) from None

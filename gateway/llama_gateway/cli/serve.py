@@ -1,0 +1,36 @@
+import sys
+from typing import Annotated
+
+import typer
+
+from llama_gateway.cli import options
+
+
+def serve(
+    flags: options.Flags = None,
+    config: options.Config = None,
+    listen: Annotated[str | None, typer.Option(metavar="HOST:PORT")] = None,
+) -> None:
+    """Run the gateway."""
+    from llama_gateway.app import run_gateway
+    from llama_gateway.cli.curl import curl_line
+    from llama_gateway.config.loading import ConfigSource
+    from llama_gateway.config.values import Address
+    from llama_gateway.shaping.names import all_targets
+    from llama_gateway.telemetry.logs import configure_logging
+
+    source = ConfigSource.choose(config, flags or (), listen)
+    settings = source.load()
+    configure_logging(settings.log_format)
+
+    def greet(address: Address) -> None:
+        key = "$LLAMA_GATEWAY_API_KEY" if settings.api_keys else None
+        print(f"llama-gateway is listening on {address.url} (API: {address.url}/v1)")
+        print(f"Config: {source.file or 'pasted flags'}")
+        print(f"Models: {', '.join(target.name for target in all_targets(settings))}")
+        if chat := settings.default_model():
+            print("Try it; the request waits while the model loads:")
+            print(f"\n  {curl_line(address.url, chat, key)}\n")
+        sys.stdout.flush()
+
+    run_gateway(source, settings, greet)

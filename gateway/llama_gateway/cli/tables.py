@@ -1,0 +1,19 @@
+"""Tables for the terminal. No cell is ever cut short, however narrow it is."""
+
+from collections.abc import Mapping, Sequence
+
+from rich.console import Console
+from rich.table import Table
+
+
+def print_table(rows: Sequence[Mapping[str, object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for index, name in enumerate(rows[0] if rows else ()):
+        table.add_column(name, justify="right" if index else "left")
+    for row in rows:
+        table.add_row(*map(_cell, row.values()))
+    Console(width=400, markup=False, highlight=False).print(table)
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)
