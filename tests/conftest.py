@@ -1,0 +1,72 @@
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import resources
+from tests.support.running import Gateway, config_of
+from tests.support.stand_in import StandIn
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_sessionstart(session):
+    """Downloads happen here, where no test's time-out runs."""
+    for build in (resources.WITH_MTP, resources.WITHOUT_MTP, resources.WITHOUT_FIT):
+        resources.engine(build)
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts gateways that share one state folder, and stops them after the test."""
+    with ExitStack() as stack:
+        started = []
+
+        def start_gateway(*args, **options):
+            started.append(stack.enter_context(Gateway(tmp_path, *args, **options)))
+            return started[-1]
+
+        yield start_gateway
+    for gateway in started:
+        assert "Traceback" not in gateway.log, gateway.log
+
+
+@pytest.fixture
+def serve(start):
+    """A ready gateway with one tiny model."""
+    return lambda model=None, **top: start(config_of(model, **top)).ready()
+
+
+@pytest.fixture(scope="session")
+def gateway(tmp_path_factory):
+    """Shared by the tests that leave it as they found it."""
+    config = config_of(
+        models={
+            "tiny": {"context": 16384, "modes": {"review": {"thinking": True, "temperature": 0.4}}},
+            "embedder": {"model": resources.model("encoder"), "kind": "embedding"},
+            "ranker": {"model": resources.model("encoder"), "kind": "rerank"},
+        },
+        aliases={"fast": {"mode": "instruct", "priority": "high", "max_tokens": 32}},
+    )
+    with Gateway(tmp_path_factory.mktemp("shared"), config) as running:
+        yield running.ready()
+    assert "Traceback" not in running.log, running.log
+
+
+@pytest.fixture
+def stand_in(tmp_path):
+    return StandIn(tmp_path, resources.engine())
+
+
+@pytest.fixture
+def background():
+    with ThreadPoolExecutor(16) as pool:
+        yield pool.submit

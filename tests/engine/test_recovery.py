@@ -1,0 +1,112 @@
+"""Out of memory through a wrapper around the real engine, and MTP with vision on the real one."""
+
+import base64
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from llama_gateway.engine.proof import grey_png
+from tests.support import resources
+from tests.support.running import GREETING, config_of, run_command
+
+ANY = 10**9
+
+
+def values(stand_in, *flags):
+    return [
+        tuple(int(words[words.index(f) + 1]) if f in words else None for f in flags)
+        for words in stand_in.launches()
+    ]
+
+
+@pytest.mark.parametrize(
+    "fault", [{"when": "load"}, {"when": "prompt"}, {"when": "prompt", "stays_up": True}]
+)
+def test_margin_is_raised_before_ready(serve, stand_in, fault):
+    stand_in.set(needs={"--fit-target": [2500, ANY]}, **fault)
+    gateway = serve({"fit_target": 1536}, engine=str(stand_in))
+    assert values(stand_in, "--fit-target") == [(1536,), (2048,), (2560,)]
+    assert "The fit target is raised to 2560 MiB" in gateway.log
+    assert gateway.say() == GREETING
+
+
+def test_what_worked_is_remembered_until_forgotten_or_the_build_changes(serve, stand_in, tmp_path):
+    stand_in.set(needs={"--fit-target": [1500, ANY]})
+    serve(engine=str(stand_in)).stop()
+    gateway = serve(engine=str(stand_in))
+    assert values(stand_in, "--fit-target") == [(None,), (1536,), (1536,)]
+
+    def notes():
+        result = run_command(
+            tmp_path, "check", "--json", "--config", gateway.file, LLAMA_GATEWAY_ENGINE=stand_in
+        )
+        return "\n".join(json.loads(result.stdout)["models"]["tiny"]["notes"])
+
+    assert "Remembered: The GPU ran out of memory" in notes()
+    file = Path(re.search(r"delete (.*)", notes())[1])
+    stored = file.read_bytes()
+    file.unlink()
+    assert "Remembered" not in notes()
+    file.write_bytes(stored)
+    stand_in.path.write_text(stand_in.path.read_text() + "# a new build\n")
+    assert "Remembered" not in notes()
+
+
+def test_context_shrinks_last_and_is_told(serve, stand_in):
+    stand_in.set(needs={"--ctx-size": [0, 16384]})
+    gateway = serve(engine=str(stand_in))
+    assert values(stand_in, "--fit-target", "--ubatch-size", "--ctx-size") == [
+        *[(margin, None, 32768) for margin in (None, 1536, 2048, 3072, 5120)],
+        (5120, 256, 32768),
+        (5120, 128, 32768),
+        (5120, 128, 16384),
+    ]
+    assert {model["context_length"] for model in gateway.http.get("/v1/models").json()["data"]} == {
+        16384
+    }
+
+
+def test_manual_placement_moves_more_experts(serve, stand_in):
+    stand_in.set(needs={"--n-cpu-moe": [2, ANY]})
+    serve({"args": "-ngl 99 --n-cpu-moe 1"}, engine=str(stand_in))
+    assert values(stand_in, "--n-cpu-moe", "--fit-target") == [(1, None), (3, None)]
+
+
+def test_steps_are_bounded(start, stand_in):
+    stand_in.set(needs={"--ctx-size": [0, 1]})
+    gateway = start(config_of({"context": 8192}, engine=str(stand_in)))
+    assert "take a smaller quant" in gateway.post().json()["error"]["message"]
+    assert len(stand_in.launches()) == 8
+
+
+@pytest.mark.parametrize("stays_up", [False, True])
+def test_out_of_memory_on_a_request_is_answered_after_a_relaunch(serve, stand_in, stays_up):
+    gateway = serve(engine=str(stand_in))
+    stand_in.set(needs={"--fit-target": [2000, ANY]}, when="prompt", stays_up=stays_up)
+    assert gateway.say() == GREETING
+    assert gateway.metric("gateway_engine_restarts_total", reason="out_of_memory") == 2
+
+
+def image(side):
+    url = "data:image/png;base64," + base64.b64encode(grey_png(side)).decode()
+    return [{"type": "image_url", "image_url": {"url": url}}]
+
+
+def test_mtp_with_vision_is_found_out_by_the_proof(serve):
+    gateway = serve({"mmproj": resources.model("mmproj")})
+    assert "draft-mtp" not in gateway.status()["argv"]
+    assert gateway.say(image(768)) == "I see an image."
+    assert gateway.status()["restarts"] == 1
+    gateway.stop()
+    assert serve({"mmproj": resources.model("mmproj")}).status()["restarts"] == 0
+
+
+def test_mtp_with_vision_that_passes_the_proof_is_found_out_by_a_request(serve):
+    # So small a context makes the proof's image small enough to pass.
+    args = "-fa on -ctk q8_0 -ctv q8_0 -ub 1024 --spec-draft-n-min 1 --image-min-tokens 4"
+    gateway = serve({"mmproj": resources.model("mmproj"), "args": args, "context": 200})
+    assert "draft-mtp" in gateway.status()["argv"]
+    assert gateway.say(image(448), max_tokens=8) == "I see an image."
+    assert "draft-mtp" not in gateway.status()["argv"]

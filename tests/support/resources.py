@@ -1,0 +1,30 @@
+"""Real engines and test models, made once and kept in the user's cache."""
+
+from functools import cache
+from pathlib import Path
+
+from filelock import FileLock
+
+from llama_gateway.engine.install import install_engine
+from llama_gateway.state import cache_dir, fingerprint
+from tests.support import tiny_models
+
+WITH_MTP, WITHOUT_MTP, WITHOUT_FIT = 9222, 8646, 6999
+FOLDER = cache_dir() / "test"
+
+
+@cache
+def engine(build=WITH_MTP):
+    return install_engine([f"llama.cpp =={build}"], FOLDER / f"llama.cpp-{build}")
+
+
+@cache
+def model(name):
+    """One of mtp, plain, fork, mmproj and encoder."""
+    folder = FOLDER / f"models-{fingerprint(Path(tiny_models.__file__).read_text())}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (folder / "complete").exists():
+            tiny_models.write_all(folder)
+            (folder / "complete").touch()
+    return str(folder / f"tiny-{name}.gguf")

@@ -1,0 +1,73 @@
+"""Servers on loopback that stand in for a web site and for the model hub."""
+
+import hashlib
+import json
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import urlsplit
+
+COMMIT = "c" * 40
+
+
+class Site:
+    """`answer(method, path)` gives a status, headers and a body."""
+
+    def __init__(self, answer, tls=None):
+        self.requests = requests = []
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                requests.append((self.command, self.path))
+                status, headers, body = answer(self.command, urlsplit(self.path).path)
+                with suppress(OSError):
+                    self.send_response(status)
+                    for name, value in ({"Content-Length": len(body)} | headers).items():
+                        self.send_header(name, value)
+                    self.end_headers()
+                    self.wfile.write(b"" if self.command == "HEAD" else body)
+
+            do_HEAD = do_GET
+
+            def log_message(self, *_):
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = (
+            f"{'https://localhost' if tls else 'http://127.0.0.1'}:{self._server.server_port}"
+        )
+        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class Hub(Site):
+    def __init__(self, folder, repos):
+        """`repos` maps each repository to its files' names and their local paths."""
+        super().__init__(self._answer)
+        self.repos, self.claimed_size, self.cuts_downloads = repos, None, False
+        self.variables = {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": folder / "hub",
+            "HF_HUB_DISABLE_TELEMETRY": 1,
+        }
+
+    def _answer(self, method, path):
+        repo, _, name = path.removeprefix("/api/models").strip("/").partition("/resolve/")
+        if repo not in self.repos:
+            return 403, {}, b"{}"
+        if not name:
+            siblings = [{"rfilename": name} for name in self.repos[repo]]
+            return 200, {}, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode()
+        data = Path(self.repos[repo][name.partition("/")[2]]).read_bytes()
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        headers["Content-Length"] = self.claimed_size or len(data)
+        return 200, headers, data[: len(data) // 2] if self.cuts_downloads else data
