@@ -7,16 +7,17 @@ import openai
 import pytest
 
 from tests.support import resources
-from tests.support.running import CHAT, GREETING, BareEngine, config_of, events_of, text_of, user
-
-WEATHER = {
-    "type": "function",
-    "function": {
-        "name": "get_weather",
-        "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
-    },
-}
-NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+from tests.support.running import (
+    CHAT,
+    GREETING,
+    BareEngine,
+    Gateway,
+    config_of,
+    events_of,
+    text_of,
+    user,
+)
+from tests.support.samples import NO_THINKING, tool
 
 
 @pytest.fixture
@@ -104,8 +105,6 @@ def test_sampling_reaches_the_engine_and_modes_share_one_process(gateway):
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
     """The gateway and the bare engine, launched alike."""
-    from tests.support.running import Gateway
-
     folder = tmp_path_factory.mktemp("pair")
     flags = ("-np", 2, "-c", 8192, "-t", 1, "--spec-type", "draft-mtp", "--spec-draft-n-max", 2)
     with (
@@ -129,8 +128,8 @@ def comparable(value, key=""):
     ("path", "fields"),
     [
         (CHAT, {"chat_template_kwargs": {"enable_thinking": True}}),
-        (CHAT, {"messages": user("[tool]"), "tools": [WEATHER], **NO_THINKING}),
-        (CHAT, {"tools": [WEATHER], "tool_choice": "required", **NO_THINKING}),
+        (CHAT, {"messages": user("[tool]"), "tools": [tool()], **NO_THINKING}),
+        (CHAT, {"tools": [tool()], "tool_choice": "required", **NO_THINKING}),
         (
             CHAT,
             {

@@ -1,15 +1,14 @@
 """Out of memory through a wrapper around the real engine, and MTP with vision on the real one."""
 
-import base64
 import json
 import re
 from pathlib import Path
 
 import pytest
 
-from llama_gateway.engine.proof import grey_png
 from tests.support import resources
 from tests.support.running import GREETING, config_of, run_command
+from tests.support.samples import SAW_IMAGE, image
 
 ANY = 10**9
 
@@ -89,24 +88,19 @@ def test_out_of_memory_on_a_request_is_answered_after_a_relaunch(serve, stand_in
     assert gateway.metric("gateway_engine_restarts_total", reason="out_of_memory") == 2
 
 
-def image(side):
-    url = "data:image/png;base64," + base64.b64encode(grey_png(side)).decode()
-    return [{"type": "image_url", "image_url": {"url": url}}]
-
-
 def test_mtp_with_vision_is_found_out_by_the_proof(serve):
     gateway = serve({"mmproj": resources.model("mmproj")})
     assert "draft-mtp" not in gateway.status()["argv"]
-    assert gateway.say(image(768)) == "I see an image."
+    assert gateway.say(image(768)) == SAW_IMAGE
     assert gateway.status()["restarts"] == 1
     gateway.stop()
     assert serve({"mmproj": resources.model("mmproj")}).status()["restarts"] == 0
 
 
-def test_mtp_with_vision_that_passes_the_proof_is_found_out_by_a_request(serve):
-    # So small a context makes the proof's image small enough to pass.
-    args = "-fa on -ctk q8_0 -ctv q8_0 -ub 1024 --spec-draft-n-min 1 --image-min-tokens 4"
-    gateway = serve({"mmproj": resources.model("mmproj"), "args": args, "context": 200})
+def test_mtp_with_vision_that_passes_the_proof_is_found_out_by_a_request(serve, stand_in):
+    stand_in.set(refuse="image_url")  # Only the proof's image is kept from the engine.
+    gateway = serve({"mmproj": resources.model("mmproj")}, engine=str(stand_in))
+    stand_in.set(refuse=None)
     assert "draft-mtp" in gateway.status()["argv"]
-    assert gateway.say(image(448), max_tokens=8) == "I see an image."
+    assert gateway.say(image(768)) == SAW_IMAGE
     assert "draft-mtp" not in gateway.status()["argv"]

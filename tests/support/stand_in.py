@@ -9,6 +9,7 @@ Its behaviour is read from a JSON file, anew for each request:
   `load` (the default) or at the first `prompt`. With `stays_up`, it answers 500 as Metal does.
 - `poison`: die on a request that holds this text.
 - `stall`: send no more tokens, while /health passes and SIGTERM is ignored.
+- `refuse`: answer 400 to a request that holds this text, and keep it from the engine.
 - `hold`: keep answering "loading".
 """
 
@@ -107,6 +108,8 @@ def relay(client, inner, words):
             return refuse(client, 503, "Loading model")
         if generates and behaviour().get("poison", "\0").encode() in request:
             die("GGML_ASSERT(poison) failed")
+        if (unwanted := behaviour().get("refuse")) and unwanted.encode() in request:
+            return refuse(client, 400, "Refused.")
         if generates and is_out_of_memory(words, "prompt"):
             if not behaviour().get("stays_up"):
                 die("CUDA error: out of memory")
