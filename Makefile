@@ -10,6 +10,9 @@ run: .venv/.runtime
 test: .venv/.dev
 	$(BIN)/pytest -n 2 $(ARGS)
 
+test-clients: .venv/.dev .tools/clients/.installed
+	unshare --net --map-root-user sh -c 'ip link set lo up && exec $(BIN)/pytest -m clients $(ARGS)'
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -34,3 +37,14 @@ $(BIN)/pip:
 	@echo "Installing llama-gateway and its test tools into .venv"
 	@$(PIP) -e '.[dev]'
 	@touch $@ .venv/.runtime
+
+# Hermes shares its environment with the gateway's wheel, which proves that the two fit together.
+.tools/clients/.installed: pyproject.toml $(shell find gateway configs -type f -not -name "*.pyc") | .venv/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .tools/clients/hermes
+	$(BIN)/uv pip install --quiet --python .tools/clients/hermes hermes-agent==0.19.0 .
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .tools/clients/lightrag
+	$(BIN)/uv pip install --quiet --python .tools/clients/lightrag lightrag-hku==1.5.7 openai
+	npm install --silent --prefix .tools/clients --ignore-scripts --no-audit --no-fund \
+		--no-package-lock @continuedev/cli@1.5.47 @continuedev/openai-adapters@1.37.0
+	$(BIN)/python -m tests.support.resources
+	@touch $@

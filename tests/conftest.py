@@ -20,8 +20,7 @@ settings.load_profile("seeded")
 
 def pytest_sessionstart(session):
     """Downloads happen here, where no test's time-out runs."""
-    for build in (resources.WITH_MTP, resources.WITHOUT_MTP, resources.WITHOUT_FIT):
-        resources.engine(build)
+    resources.fetch_engines()
 
 
 @pytest.fixture

@@ -28,3 +28,12 @@ def model(name):
             tiny_models.write_all(folder)
             (folder / "complete").touch()
     return str(folder / f"tiny-{name}.gguf")
+
+
+def fetch_engines():
+    for build in (WITH_MTP, WITHOUT_MTP, WITHOUT_FIT):
+        engine(build)
+
+
+if __name__ == "__main__":
+    fetch_engines()

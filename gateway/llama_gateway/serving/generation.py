@@ -4,6 +4,8 @@ The engine is asked for a stream even when the client is not: it notices a close
 reliably only then, and only a stream shows progress.
 """
 
+import re
+
 from llama_gateway.dialects.base import Dialect, Form
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.instance import Instance
@@ -20,6 +22,7 @@ from llama_gateway.serving.transcript import Transcript
 from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.shaping.tools import outline_tools
 
+_SCHEMA_FAULT = re.compile(r"schema|parser generation failed: \[json")
 _STREAM_FIELDS = {
     "stream": True,
     "stream_options": {"include_usage": True},
@@ -55,8 +58,8 @@ class Generation(Job):
         try:
             return await self._run(instance)
         except EngineRefusal as refusal:
-            is_schema_fault = "schema" in str(refusal) and not self._transcript.has_output
-            if is_schema_fault and outline_tools(self._shaped):
+            is_schema_fault = _SCHEMA_FAULT.search(str(refusal))
+            if is_schema_fault and not self._transcript.has_output and outline_tools(self._shaped):
                 return await self._run(instance)
             raise
 

@@ -55,7 +55,7 @@ def _relax_within(key: str, value: Any, root: Json) -> Any:
 def _compiles(key: str, value: Any, root: Json) -> bool:
     if key == "pattern":
         is_plain = isinstance(value, str) and len(value) < 200 and _PLAIN_PATTERN.fullmatch(value)
-        return bool(is_plain) and value.count("(") == value.count(")")
+        return bool(is_plain) and _is_regex(value)
     if key in _BOUNDS:
         return isinstance(value, int) and 0 <= value <= _MOST_REPEATS
     if key == "type":
@@ -68,6 +68,13 @@ def _compiles(key: str, value: Any, root: Json) -> bool:
     if key == "required":
         return isinstance(value, list) and all(isinstance(name, str) for name in value)
     return isinstance(value, dict) if key in _SCHEMA_MAPS else True
+
+
+def _is_regex(pattern: str) -> bool:
+    try:
+        return bool(re.compile(pattern))
+    except re.error:
+        return False
 
 
 def _resolves(reference: str, root: Json) -> bool:

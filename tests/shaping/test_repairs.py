@@ -1,0 +1,167 @@
+"""Repairs as pure functions, for any input."""
+
+import copy
+
+import orjson
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from llama_gateway.catalog.template import TemplateTraits, read_traits
+from llama_gateway.dialects import anthropic, openai, responses
+from llama_gateway.errors import ApiError
+from llama_gateway.shaping.history import rewrite
+from llama_gateway.shaping.messages import clean_message
+from llama_gateway.shaping.schemas import relax
+from tests.support.facts import shaped, tiny_profile
+from tests.support.histories import STRICT_TEMPLATE, histories, words_in
+from tests.support.samples import tool
+
+traits = st.builds(TemplateTraits, *[st.booleans()] * 4)
+
+
+def rewritten(history, demands):
+    return rewrite([clean_message(message, "", {}) for message in history], demands, {})
+
+
+@given(histories(), histories(), traits)
+def test_rewriting_a_message_never_depends_on_those_after_it(earlier, later, demands):
+    earlier = [*earlier, {"role": "user", "content": "ends the leading instructions"}]
+    before = rewritten(earlier, demands)
+    assert rewritten(earlier + later, demands)[: len(before)] == before
+
+
+@given(histories(), traits)
+def test_no_text_is_lost_and_the_clients_request_is_untouched(history, demands):
+    original = copy.deepcopy(history)
+    assert words_in(rewritten(history, demands)) == words_in(history)
+    assert history == original
+
+
+def test_what_works_is_left_alone():
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    messages = [
+        {"role": "developer", "content": "rules"},
+        {"role": "assistant", "content": "welcome"},
+        {"role": "user", "content": "one"},
+        {"role": "user", "content": [{"type": "text", "text": "two"}]},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "result"},
+    ]
+    schema = {"$defs": {"n": {"type": "string", "pattern": "^[a-z]{2,8}$", "maxLength": 80}}}
+    tools = [tool(parameters=schema | {"properties": {"pattern": {"$ref": "#/$defs/n"}}})]
+    result = shaped({"messages": messages, "tools": tools, "tool_choice": "required"})
+    assert (result.body["messages"], result.body["tools"], result.adjustments) == (
+        messages,
+        tools,
+        {},
+    )
+
+
+def test_demands_are_read_from_the_template():
+    opener, closed = "<|im_start|>assistant\n", "<think>\n\n</think>\n\n"
+    assert tiny_profile().traits == TemplateTraits(False, True, False, True, opener, closed)
+    strict = read_traits(STRICT_TEMPLATE)
+    assert (strict.needs_alternation, strict.takes_tool_turns) == (True, False)
+    assert read_traits("{% for m in messages %}{{ m.content }}{% endfor %}").takes_late_system
+    assert read_traits("{% broken") == read_traits("chatml") == TemplateTraits()
+
+
+def test_rule_that_is_taken_out_stays_as_a_hint():
+    relaxed = relax({"type": "string", "description": "An id.", "pattern": r"\d+"})
+    assert relaxed == {"type": "string", "description": r"An id. (pattern: \d+)"}
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "if token == '<fim_prefix>': pass",
+        "<|im_start|>assistant\n<think>\n",
+        "<|im_start|>assistant\nDone.<|im_end|>\n<|im_start|>user\nNow",
+    ],
+)
+def test_other_raw_prompts_are_left_alone(prompt):
+    assert shaped({"prompt": prompt}, dialect=openai.COMPLETIONS).body["prompt"] == prompt
+
+
+FIELDS = """messages role content type text image_url url tools function name parameters properties
+arguments tool_calls tool_choice function_call functions response_format schema json_schema system
+input instructions output call_id source data thinking reasoning effort max_tokens n stop prompt
+suffix chat_template_kwargs enable_thinking temperature $ref items pattern required file format
+allowed_tools custom input_schema output_config reasoning_content stream budget_tokens"""
+WORDS = """user assistant system developer tool function text image_url image document file message
+tool_use tool_result thinking function_call function_call_output reasoning custom json_object
+json_schema input_text input_image input_audio namespace base64 url object string required"""
+leaves = st.sampled_from([*WORDS.split(), "", None, True, False, 0, 1, -1, 1.5, 1e300, 2**63])
+values = st.recursive(
+    leaves,
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(FIELDS.split()), inner, max_size=4)
+    ),
+    max_leaves=8,
+)
+BLOCKS = [
+    {"type": "tool_use", "id": "1", "name": "f", "input": {}},
+    {"type": "tool_result", "content": [{"type": "text", "text": "t"}]},
+    {"type": "document", "source": {"type": "text", "data": "d"}},
+    {"type": "image", "source": {"type": "url", "url": "u"}},
+]
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+SOUND_REQUESTS = [
+    (
+        openai.CHAT,
+        {
+            "messages": [{"role": "user", "content": [{"type": "text", "text": "t"}]}, CALL],
+            "tools": [tool()],
+            "tool_choice": tool(),
+        },
+    ),
+    (openai.COMPLETIONS, {"prompt": "<fim_prefix><fim_middle>", "stop": ["s"]}),
+    (
+        anthropic.MESSAGES,
+        {
+            "messages": [{"role": "user", "content": BLOCKS}],
+            "tools": [{"name": "f"}],
+            "tool_choice": {"type": "any"},
+        },
+    ),
+    (
+        responses.RESPONSES,
+        {
+            "input": [
+                {"role": "user", "content": "c"},
+                {"type": "reasoning", "summary": [{"text": "t"}]},
+                {"type": "function_call", "name": "f"},
+            ],
+            "text": {"format": {}},
+        },
+    ),
+]
+
+
+def containers(node):
+    if isinstance(node, dict | list):
+        yield node
+        for child in node.values() if isinstance(node, dict) else node:
+            yield from containers(child)
+
+
+@settings(max_examples=1500)
+@given(st.data())
+def test_any_request_is_shaped_or_refused_with_a_4xx(data):
+    dialect, request = data.draw(st.sampled_from(SOUND_REQUESTS))
+    request = copy.deepcopy(request)
+    for _ in range(data.draw(st.integers(1, 3))):
+        node = data.draw(st.sampled_from(list(containers(request))))
+        if isinstance(node, list):
+            node.append(data.draw(values))
+        else:
+            node[
+                data.draw(st.sampled_from([*node, data.draw(st.sampled_from(FIELDS.split()))]))
+            ] = data.draw(values)
+    try:
+        assert orjson.dumps(shaped(request, dialect=dialect).body)
+        assert dialect.writer(request, "m")
+    except ApiError as error:
+        assert 400 <= error.status < 500
