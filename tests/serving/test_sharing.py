@@ -181,6 +181,19 @@ def test_pause_during_prefill_keeps_what_was_read(shared):
     assert events[-1]["usage"]["prompt_tokens"] == prompt_tokens > 5000
 
 
+def test_paused_reply_that_starts_like_the_urgent_one_is_not_read_again(serve):
+    gateway = serve()
+
+    def interrupt():
+        gateway.say("s" * 600, headers=URGENT)
+
+    _, pauses = interrupted(
+        gateway, "s" * 600 + "t" * 2000 + "[loop]", 5, interrupt, max_tokens=600
+    )
+    assert pauses == 1
+    assert gateway.metric("llamacpp:prompt_tokens_total") < 2622 + 623 + 600
+
+
 def test_paused_reply_finishes_under_steady_autocomplete(shared, background):
     done = threading.Event()
 

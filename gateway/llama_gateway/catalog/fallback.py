@@ -12,7 +12,7 @@ FALLBACK_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def fallback_path() -> Path:
-    return cache_dir() / "models" / "SmolLM2-135M-Instruct-F16.gguf"
+    return cache_dir() / "models" / "SmolLM2-135M-Instruct-Q8_0.gguf"
 
 
 def fetch_fallback() -> Path:

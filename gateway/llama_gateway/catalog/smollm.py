@@ -17,7 +17,7 @@ def write_gguf(folder: Path, target: Path) -> None:
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(target, "llama")
     writer.add_name("SmolLM2 135M Instruct")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -48,8 +48,10 @@ def write_gguf(folder: Path, target: Path) -> None:
             # llama.cpp rotates neighbouring pairs, where the source rotates the two halves.
             halves = tensor.reshape(count, 2, -1, tensor.shape[1])
             tensor = halves.swapaxes(1, 2).reshape(tensor.shape)
-        stored = tensor if tensor.ndim == 1 else tensor.astype(np.float16)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)) or name, stored)
+        # Not F16, which runs at a quarter of the speed on a build without AVX.
+        kind = gguf.GGMLQuantizationType.F32 if tensor.ndim == 1 else gguf.GGMLQuantizationType.Q8_0
+        new_name = names.get_name(name, try_suffixes=(".weight",)) or name
+        writer.add_tensor(new_name, gguf.quantize(tensor, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -17,7 +17,7 @@ from llama_gateway.serving.call import Call
 from llama_gateway.serving.images import media_parts
 from llama_gateway.serving.lease import Lease
 from llama_gateway.serving.relay import Job
-from llama_gateway.serving.resuming import Resumer
+from llama_gateway.serving.resuming import Resumer, clear_the_way
 from llama_gateway.serving.transcript import Transcript
 from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.shaping.tools import outline_tools
@@ -41,7 +41,7 @@ class Generation(Job):
         self._call, self._dialect, self._name = call, dialect, name
         self._shaped, self._lease = shaped, lease
         self._streamed = bool(shaped.body.get("stream"))
-        self._is_fitted = False
+        self._is_fitted = self._was_paused = False
         self._start_over()
 
     def can_retry(self, instance: Instance) -> bool:
@@ -55,6 +55,9 @@ class Generation(Job):
         if not self._is_fitted:
             await fit_budget(self._shaped, instance, has_images=self.has_images)
             self._is_fitted = True
+        if self._was_paused:
+            self._was_paused = False
+            await clear_the_way(instance)
         try:
             return await self._run(instance)
         except EngineRefusal as refusal:
@@ -113,6 +116,7 @@ class Generation(Job):
                     await self._cut(stream, exact_match.tokens_to_discard(instance.plan))
             if stream.was_closed and resumer:
                 resumer.note_pause()
+                self._was_paused = True
                 self._call.record.pauses += 1
                 return False
         if not transcript.is_finished or not transcript.has_usage:

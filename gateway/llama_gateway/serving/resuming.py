@@ -94,6 +94,16 @@ class Resumer:
         return body
 
 
+async def clear_the_way(instance: Instance) -> None:
+    """Without this, a paused reply that starts like the urgent one is read again.
+
+    The engine looks in its prompt cache only if the slot holds mostly something else.
+    """
+    if instance.plan.model.slots == 1:
+        unrelated = {"prompt": "~ ~ ~", "n_predict": 1, "cache_prompt": False}
+        await instance.link.work("/completion", unrelated)
+
+
 def _is_stateless(shaped: Shaped, instance: Instance) -> bool:
     body, flags = shaped.body, instance.plan.model.args
     return not (

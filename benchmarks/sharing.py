@@ -1,0 +1,134 @@
+"""Sharing one slot: the gateway beside the bare engine. Run: python -m benchmarks.sharing [PART]"""
+
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+from llama_gateway.catalog.fallback import fetch_fallback
+from tests.support import resources
+from tests.support.running import BareEngine, Gateway, config_of, events_of, text_of, user
+
+URGENT = {"X-Priority": "high"}
+GREEDY = {"temperature": 0, "presence_penalty": 0}
+PAUSE_POINTS = 50
+TWO_THREADS = "-t 2"
+SMOL_PROMPTS = [
+    "Tell a long story about a lighthouse keeper.",
+    "Write a Python class for a bank account, with comments.",
+    "List ten facts about the Moon, one on each line.",
+    "Explain step by step how to multiply 48 by 37.",
+    "Write a letter in French to a friend about your holiday.",
+]
+
+
+def smol_gateway(folder):
+    return Gateway(folder, config_of({"model": str(fetch_fallback()), "args": TWO_THREADS})).ready()
+
+
+def urgent_wait(server):
+    """Seconds for an 8-token check that arrives just after a 1,000-token answer has begun."""
+    with (
+        ThreadPoolExecutor() as pool,
+        server.stream(SMOL_PROMPTS[0], max_tokens=1000, ignore_eos=True) as lines,
+    ):
+        for _ in range(10):
+            next(lines)
+        rest = pool.submit(list, lines)
+        began = time.perf_counter()
+        server.chat("Is water wet?", max_tokens=8, ignore_eos=True, headers=URGENT)
+        waited = time.perf_counter() - began
+        assert events_of(rest.result())[-1]["timings"]["predicted_n"] == 1000
+    return waited
+
+
+def urgent(folder):
+    with BareEngine(folder, "-m", fetch_fallback(), "-np", 1, *TWO_THREADS.split()) as bare:
+        alone = urgent_wait(bare)
+    with smol_gateway(folder) as gateway:
+        ours = urgent_wait(gateway)
+    print(f"urgent check, SmolLM2: bare {alone:.2f} s, gateway {ours:.2f} s (1/{alone / ours:.0f})")
+
+
+def said(events):
+    return text_of(events, "reasoning_content"), text_of(events)
+
+
+def resumed_alike(gateway, cases):
+    """Of the first 50 cases in which a pause happens, how many give the uninterrupted text."""
+    expected, alike = {}, []
+
+    def generate(prompt, fields, point=0):
+        # Rounding depends on how a prompt was batched, so every run starts from the same reading.
+        gateway.chat(prompt, **fields | {"max_tokens": 2, "cache_prompt": False})
+        with gateway.stream(prompt, **GREEDY, **fields) as lines:
+            first = list(islice(lines, point))
+            if point:
+                gateway.chat("Yes or no?", max_tokens=2, headers=URGENT)
+            return said(events_of([*first, *lines]))
+
+    for prompt, fields, point in cases:
+        expected[prompt] = expected.get(prompt) or generate(prompt, fields)
+        pauses = gateway.metric("gateway_preemptions_total")
+        text = generate(prompt, fields, point)
+        if gateway.metric("gateway_preemptions_total") > pauses:
+            alike.append(text == expected[prompt])
+        if len(alike) == PAUSE_POINTS:
+            break
+    return f"{sum(alike)} of {len(alike)}"
+
+
+def resume(folder):
+    fields = {"model": "tiny:thinking", "max_tokens": 600, "thinking_budget_tokens": 400}
+    for mtp in (2, "off"):
+        with Gateway(folder, config_of({"mtp": mtp})).ready() as gateway:
+            cases = [("[loop]", fields, 2 + 37 * n % 560) for n in range(200)]
+            print(
+                f"resumed text is identical, tiny model, mtp {mtp}: {resumed_alike(gateway, cases)}"
+            )
+    with smol_gateway(folder) as gateway:
+        cases = [(p, {"max_tokens": 80}, point) for point in range(2, 76, 6) for p in SMOL_PROMPTS]
+        print(f"resumed text is identical, SmolLM2: {resumed_alike(gateway, cases)}")
+
+
+def next_turn(server, history, fields):
+    """Seconds to the first token of one more turn, and the share of the prompt that was reused."""
+    history += user("Go on." if history else "A long file. " * 1540)
+    began = time.perf_counter()
+    with server.stream(messages=history, **fields) as lines:
+        first = next(line for line in lines if line.startswith("data"))
+        waited = time.perf_counter() - began
+        events = events_of([first, *lines])
+    thought, answer = said(events)
+    history.append({"role": "assistant", "content": answer, "reasoning_content": thought})
+    cached, read = (events[-1]["timings"][key] for key in ("cache_n", "prompt_n"))
+    return waited, f"{waited:.2f} s, {cached / (cached + read):.1%} of {cached + read} reused"
+
+
+def warm(folder):
+    flags = ["-m", resources.model("mtp"), "-c", 32768, "-np", 1, *TWO_THREADS.split()]
+    flags += ["--spec-type", "draft-mtp", "--spec-draft-n-max", 2]
+    config = config_of(models={"tiny": {"args": TWO_THREADS}, "other": {}})
+    for thinking in (False, True):
+        history, fields = [], {"chat_template_kwargs": {"enable_thinking": thinking}}
+        with Gateway(folder / str(thinking), config).ready() as gateway:
+            next_turn(gateway, history, fields)
+        with BareEngine(folder, *flags) as bare:
+            results = {"bare engine, restarted": next_turn(bare, list(history), fields)}
+        with Gateway(folder / str(thinking), config).ready() as gateway:
+            results["gateway, restarted"] = next_turn(gateway, history, fields)
+            gateway.say(model="other")
+            gateway.http.post("/admin/models/tiny/load")
+            results["gateway, swapped out and in"] = next_turn(gateway, history, fields)
+        slowest = max(waited for waited, _ in results.values())
+        for name, (waited, text) in results.items():
+            print(f"thinking {thinking}, {name}: {text} ({slowest / waited:.0f}x)")
+
+
+if __name__ == "__main__":
+    for part in (urgent, resume, warm):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as scratch:
+                part(Path(scratch))
