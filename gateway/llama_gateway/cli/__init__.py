@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from llama_gateway.cli import check, connect, init, pull, serve, status
+from llama_gateway.cli import bench, check, connect, init, pull, serve, service, status, tune
 from llama_gateway.errors import GatewayError
 
 app = typer.Typer(
@@ -14,7 +14,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # They would print variables, and so keys.
     rich_markup_mode=None,
 )
-for command in (serve.serve, init.init, check.check, pull.pull, status.status, connect.connect):
+for command in (
+    serve.serve,
+    init.init,
+    check.check,
+    pull.pull,
+    tune.tune,
+    service.service,
+    status.status,
+    connect.connect,
+    bench.bench,
+):
     app.command()(command)
 
 

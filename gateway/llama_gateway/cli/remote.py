@@ -5,6 +5,7 @@ from typing import Any
 
 import httpx
 
+from llama_gateway.config.values import Address
 from llama_gateway.errors import ConfigError, GatewayError
 
 
@@ -27,10 +28,16 @@ class Remote:
         keys = (settings.admin_keys if admin else ()) + settings.api_keys
         return cls(settings.listen.url, key or next(iter(keys), None))
 
+    @property
+    def is_local(self) -> bool:
+        return Address(httpx.URL(self.url).host, 0).is_loopback
+
     def client(self, timeout: float) -> httpx.Client:
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         try:
-            return httpx.Client(base_url=self.url, headers=headers, timeout=timeout)
+            return httpx.Client(
+                base_url=self.url, headers=headers, timeout=timeout, trust_env=not self.is_local
+            )
         except (httpx.InvalidURL, ValueError):
             raise ConfigError("The URL or the key has characters that HTTP cannot carry.") from None
 

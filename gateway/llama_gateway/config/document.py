@@ -68,8 +68,10 @@ def parse_mapping(text: str, origin: str) -> CommentedMap:
     # Text copied from a web page is indented with no-break spaces.
     text = re.sub(r"(?m)^[ \xa0]+|(?<=:)\xa0", lambda gap: " " * len(gap[0]), text)
     text = re.sub(r"(?m)[ \t]+$", "", text)
+    yaml = YAML()
+    yaml.preserve_quotes = True
     try:
-        tree = YAML().load(text)
+        tree = yaml.load(text)
     except MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         problem = _explain(error, [*text.split("\n"), ""][line])

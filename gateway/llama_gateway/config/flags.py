@@ -82,6 +82,10 @@ def canonical(spelling: str) -> str:
     return _CANONICAL.get(spelling, spelling)
 
 
+def spellings(name: str) -> list[str]:
+    return [name, *_SPELLINGS.get(name, "").split()]
+
+
 @dataclass(frozen=True)
 class Flag:
     spelling: str

@@ -1,0 +1,116 @@
+"""Times the nine tasks against any OpenAI-compatible server."""
+
+import secrets
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import httpx
+
+from llama_gateway.dialects.wire import EventParser, Json
+from llama_gateway.errors import GatewayError
+from llama_gateway.tuning.power import PowerMeter
+from llama_gateway.tuning.tasks import MAX_TOKENS, TASKS, filler
+
+_CALIBRATION_LINES = 20
+_TOKEN_FIELDS = ("content", "reasoning_content", "reasoning", "tool_calls")
+_COUNTS = ("predicted", "drafted", "accepted", "prompt_tokens")
+
+
+@dataclass(frozen=True)
+class Run:
+    predicted: int
+    drafted: int
+    accepted: int
+    prompt_tokens: int
+    tokens_per_second: float
+    prefill_tokens_per_second: float
+    time_to_first_token: float
+    tokens_per_second_per_watt: float | None
+
+
+class Bench:
+    def __init__(self, client: httpx.Client, model: str, power: Callable[[], float] | None) -> None:
+        self._client, self._model, self._power = client, model, power
+        self._context = ""
+
+    def warm_up(self, depth: int) -> None:
+        """Load the model, and have it read `depth` tokens that every task will then follow."""
+        bare = self.run(TASKS["factual"]).prompt_tokens
+        if depth:
+            longer = self.run(filler(_CALIBRATION_LINES) + TASKS["factual"]).prompt_tokens
+            if longer <= bare:
+                raise GatewayError("--depth needs a server that reports `usage`.")
+            self._context = filler(round(depth * _CALIBRATION_LINES / (longer - bare)))
+            self.run(TASKS["factual"])
+
+    def run(self, prompt: str) -> Run:
+        # A fresh mark keeps the prompt out of the server's cache.
+        content = f"{self._context}[{secrets.randbelow(9000) + 1000}] {prompt}"
+        began = time.perf_counter()
+        arrivals: list[float] = []
+        usage: Json = {}
+        timings: Json = {}
+        with PowerMeter(self._power) as meter:
+            for event in self._stream(content):
+                deltas = [choice.get("delta") or {} for choice in event.get("choices") or ()]
+                if any(delta.get(field) for delta in deltas for field in _TOKEN_FIELDS):
+                    arrivals.append(time.perf_counter() - began)
+                usage, timings = event.get("usage") or usage, event.get("timings") or timings
+        if not arrivals:
+            raise GatewayError(f"{self._model} answered with no text. Is it a chat model?")
+        predicted = usage.get("completion_tokens") or timings.get("predicted_n") or len(arrivals)
+        prompt_tokens = usage.get("prompt_tokens", 0)
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        # The server's own clock is better where it offers one. The first token is the prefill's.
+        decoding = timings.get("predicted_ms", 0) / 1000 or arrivals[-1] - arrivals[0]
+        speed = (predicted - 1) / decoding if decoding else 0
+        return Run(
+            predicted,
+            timings.get("draft_n", 0),
+            timings.get("draft_n_accepted", 0),
+            prompt_tokens,
+            speed,
+            timings.get("prompt_per_second") or (prompt_tokens - cached) / arrivals[0],
+            arrivals[0],
+            speed / meter.watts if meter.watts else None,
+        )
+
+    def _stream(self, content: str) -> Iterator[Json]:
+        request = {
+            "model": self._model,
+            "messages": [{"role": "user", "content": content}],
+            "max_tokens": MAX_TOKENS,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        parser = EventParser()
+        # llama-server closes a connection that has streamed, though it offers to keep it.
+        headers = {"Connection": "close"}
+        try:
+            with self._client.stream(
+                "POST", "/v1/chat/completions", json=request, headers=headers
+            ) as response:
+                if response.is_error:
+                    said = response.read().decode(errors="replace")[:500]
+                    raise GatewayError(f"The server answered {response.status_code}: {said}")
+                for event in (e for data in response.iter_bytes() for e in parser.feed(data)):
+                    if "error" in event:
+                        raise GatewayError(f"The server failed in mid-reply: {event['error']}")
+                    yield event
+        except httpx.HTTPError as error:
+            raise GatewayError(f"{self._client.base_url} stopped answering: {error}") from None
+
+
+def summarise(name: str, runs: list[Run]) -> Json:
+    """The median of each figure. The spread is the range of the speeds, over their median."""
+    summary: Json = {"name": name}
+    for field in vars(runs[0]):
+        values = [value for run in runs if (value := getattr(run, field)) is not None]
+        median = statistics.median_low if field in _COUNTS else statistics.median
+        summary[field] = median(values) if values else None
+    speeds, drafted = [run.tokens_per_second for run in runs], sum(run.drafted for run in runs)
+    summary["spread"] = (max(speeds) - min(speeds)) / (summary["tokens_per_second"] or 1)
+    summary["acceptance_rate"] = sum(run.accepted for run in runs) / drafted if drafted else 0
+    return summary

@@ -1,0 +1,127 @@
+"""Launches and times the search's candidates on the real engine."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+
+from llama_gateway.catalog.profile import resolve_profile
+from llama_gateway.config.settings import Settings
+from llama_gateway.engine.instance import Instance
+from llama_gateway.engine.learned import Learned
+from llama_gateway.engine.plan import Plan
+from llama_gateway.engine.preparation import gather_facts
+from llama_gateway.engine.recovery import next_attempt
+from llama_gateway.errors import EngineLost, EngineRefusal, GatewayError
+from llama_gateway.tuning import knobs
+from llama_gateway.tuning.knobs import Candidate
+from llama_gateway.tuning.search import Search, Trial
+from llama_gateway.tuning.tasks import MAX_TOKENS, TASKS, filler
+
+_TASKS = ("python", "creative", "maths")
+_FAR_BEHIND = 0.8
+log = logging.getLogger(__name__)
+
+
+def other_engines() -> list[int]:
+    """The ids of the llama-server processes that are running already."""
+    return [
+        p.pid for p in psutil.process_iter(["name"]) if "llama-server" in (p.info["name"] or "")
+    ]
+
+
+class Tuner:
+    def __init__(self, settings: Settings, name: str) -> None:
+        model = settings.models[name]
+        profile = resolve_profile(model, settings.folder, download=True)
+        self.search: Search | None = None
+        self.configured: Candidate = {}
+        """The knobs as the file has them, which remembered steps may have moved."""
+        self._facts = gather_facts(settings, model, profile)
+        self._folder = settings.folder
+        self._learned = self._facts.remembered()
+        self._prefill_tokens = 2048 if self._facts.hardware.devices else 512
+
+    async def run(self, budget: float) -> None:
+        deadline = time.monotonic() + budget
+        with suppress(TimeoutError):
+            async with asyncio.timeout(budget):
+                plan = await self._working_plan()
+                drafting = replace(self._facts, model=knobs.apply(plan.model, {"mtp": 2}))
+                can_draft = bool(drafting.plan(self._learned).draft)
+                self.configured = knobs.starting_point(self._facts.plan(Learned()), can_draft)
+                start = knobs.starting_point(plan, can_draft)
+                self.search = Search(start, self._measure, self._prefill_tokens)
+                await self.search.run(deadline)
+
+    def changes(self, candidate: Candidate) -> Candidate:
+        return {k: value for k, value in candidate.items() if value != self.configured.get(k)}
+
+    async def _working_plan(self) -> Plan:
+        """Recover as `serve` would. This launch also brings the file into the page cache."""
+        while True:
+            instance = self._launch(plan := self._facts.plan(self._learned))
+            try:
+                failure = await instance.prove()
+            finally:
+                await instance.stop()
+            if not failure:
+                return plan
+            if not (better := next_attempt(failure, plan, self._learned)):
+                raise GatewayError(f"The model does not start as it is configured. {failure}")
+            self._learned = better
+
+    async def _measure(self, candidate: Candidate, rival: Trial | None) -> Trial:
+        model = knobs.apply(self._facts.model, self.changes(candidate))
+        kept = Learned(context=self._learned.context)
+        instance, trial = (
+            self._launch(replace(self._facts, model=model).plan(kept)),
+            Trial(candidate),
+        )
+        try:
+            if failure := await instance.prove():
+                trial.error = failure.summary
+            else:
+                await self._time(instance, trial, rival)
+        except EngineLost:
+            trial.error = (await instance.lost()).summary
+        except EngineRefusal as refusal:
+            trial.error = str(refusal)
+        finally:
+            await instance.stop()
+        if trial.error:
+            trial.outcome = "failed"
+        knob_values = " ".join(f"{knob}={value}" for knob, value in candidate.items())
+        log.info("%s: %s", knob_values, trial.error or f"{trial.tokens_per_second:.1f} tok/s")
+        return trial
+
+    async def _time(self, instance: Instance, trial: Trial, rival: Trial | None) -> None:
+        # The same length and seed for every candidate, with the sampling that drafts really meet.
+        mode = self._facts.profile.family.modes.get("coding")
+        fixed = {
+            "cache_prompt": False,
+            "ignore_eos": True,
+            "seed": 1,
+            **(mode.sampling() if mode else {}),
+        }
+        for task in _TASKS:
+            request = {
+                "messages": [{"role": "user", "content": TASKS[task]}],
+                "n_predict": MAX_TOKENS,
+            }
+            reply = await instance.link.work("/v1/chat/completions", request | fixed)
+            trial.speeds.append(reply["timings"]["predicted_per_second"])
+            if rival and trial.speeds[0] < _FAR_BEHIND * rival.speeds[0]:
+                trial.outcome = "dropped"
+                return
+        length = min(self._prefill_tokens, instance.context // 2)
+        tokens = (await instance.link.tokenize(filler(length // 8 + 1)))[:length]
+        reply = await instance.link.work("/completion", {"prompt": tokens, "n_predict": 2, **fixed})
+        trial.prefill_tokens_per_second = reply["timings"]["prompt_per_second"]
+
+    def _launch(self, plan: Plan) -> Instance:
+        return Instance(plan, self._folder, deque(maxlen=1))
