@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# Other people's programs run in a network namespace of their own.
+LOOPBACK_ONLY := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' --
+export PATH := $(PATH):/usr/sbin
 
-.PHONY: run test test-clients test-deploy lint bench soak lock
+.PHONY: run test test-clients test-deploy bench bench-sharing soak lint schema lock
 
 run: .venv/.runtime
 	@exec $(BIN)/llama-gateway serve $(ARGS)
@@ -11,13 +14,30 @@ test: .venv/.dev
 	$(BIN)/pytest -n 2 $(ARGS)
 
 test-clients: .venv/.dev .tools/clients/.installed
-	unshare --net --map-root-user sh -c 'ip link set lo up && exec $(BIN)/pytest -m clients $(ARGS)'
+	$(LOOPBACK_ONLY) $(BIN)/pytest -m clients $(ARGS)
+
+test-deploy: .venv/.dev .tools/compose/.complete
+	$(BIN)/python -m tests.support.resources
+	$(LOOPBACK_ONLY) $(BIN)/pytest -m deploy $(ARGS)
+
+bench: .venv/.dev .tools/litellm/.installed
+	$(BIN)/python -m tests.support.resources SmolLM2
+	$(LOOPBACK_ONLY) $(BIN)/python -u -m benchmarks.proxy $(ARGS)
+
+bench-sharing: .venv/.dev
+	$(BIN)/python -u -m benchmarks.sharing $(ARGS)
+
+soak: .venv/.dev
+	$(BIN)/python -u -m tests.soak $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict gateway
 	$(BIN)/lint-imports
+
+schema: .venv/.runtime
+	$(BIN)/python -m llama_gateway.config.schema > configs/schema.json
 
 lock: .venv/.dev
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev \
@@ -47,4 +67,13 @@ $(BIN)/pip:
 	npm install --silent --prefix .tools/clients --ignore-scripts --no-audit --no-fund \
 		--no-package-lock @continuedev/cli@1.5.47 @continuedev/openai-adapters@1.37.0
 	$(BIN)/python -m tests.support.resources
+	@touch $@
+
+.tools/litellm/.installed: | .venv/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .tools/litellm
+	$(BIN)/uv pip install --quiet --compile-bytecode --python .tools/litellm 'litellm[proxy]==1.108.22'
+	@touch $@
+
+.tools/compose/.complete: | .venv/.dev
+	$(BIN)/python -m tests.support.compose $(abspath $(@D))
 	@touch $@

@@ -1,6 +1,7 @@
 """Builds the gateway's parts, joins them, and runs them until it is told to stop."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -38,6 +39,7 @@ def run_gateway(
 ) -> None:
     with _listen(settings.listen) as listener:
         on_listening(Address(settings.listen.host, listener.getsockname()[1]))
+        gc.freeze()  # Or each full collection would walk every imported module, in mid-stream.
         with asyncio.Runner(loop_factory=_new_loop) as runner:
             runner.run(_Gateway(source, settings).run(listener))
 

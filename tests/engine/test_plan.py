@@ -3,7 +3,7 @@ import re
 import pytest
 
 from llama_gateway.config.values import GIB, MIB
-from llama_gateway.engine.advice import blockers, warnings
+from llama_gateway.engine.advice import blockers, slow_cpu_warning, warnings
 from llama_gateway.engine.binary import inspect_binary
 from llama_gateway.errors import ConfigError
 from tests.support import resources
@@ -173,3 +173,10 @@ def test_a_sound_plan_has_no_warning():
 def test_what_cannot_work():
     assert "needs flash attention" in blockers(plan_of({"args": "-ctv q8_0 -fa off"}))[0]
     assert "more than VRAM and RAM" in blockers(plan_of(hardware=machine(8, 8)))[0]
+
+
+def test_build_with_no_avx_matters_only_with_weights_in_ram():
+    plain = "I system_info: n_threads = 2 / 2 | CPU : SSE3 = 1 | LLAMAFILE = 1 |"
+    assert "uses no AVX" in slow_cpu_warning(plan_of(), [plain])
+    assert not slow_cpu_warning(plan_of(), [plain + " AVX = 1 |"])
+    assert not slow_cpu_warning(plan_of(hardware=machine(48)), [plain])

@@ -1,10 +1,12 @@
 """Real engines and test models, made once and kept in the user's cache."""
 
+import sys
 from functools import cache
 from pathlib import Path
 
 from filelock import FileLock
 
+from llama_gateway.catalog.fallback import fetch_fallback
 from llama_gateway.engine.install import install_engine
 from llama_gateway.state import cache_dir, fingerprint
 from tests.support import tiny_models
@@ -37,3 +39,5 @@ def fetch_engines():
 
 if __name__ == "__main__":
     fetch_engines()
+    if "SmolLM2" in sys.argv:
+        fetch_fallback()

@@ -90,7 +90,8 @@ class Calls:
             self._in_flight.discard(task)
             record.duration = record.elapsed()
             if scope["path"] != "/admin/explain":
-                self._pool.metrics.record(record)
+                # Not now: the reply's last bytes leave when this step of the loop ends.
+                task.get_loop().call_soon(self._pool.metrics.record, record)
         return None
 
     async def drain(self, grace: float) -> None:
@@ -160,7 +161,7 @@ def _priority(headers: dict[bytes, bytes]) -> str | None:
 
 def _patience(headers: dict[bytes, bytes]) -> float | None:
     """Just short of the client's time-out, after which Hermes would turn to a cloud model."""
-    with suppress(KeyError, ValueError):
-        if (timeout := float(headers[b"x-stainless-read-timeout"])) > 0:
+    with suppress(ValueError):
+        if (timeout := float(headers.get(b"x-stainless-read-timeout", 0))) > 0:
             return timeout - min(timeout / 5, 2)
     return None

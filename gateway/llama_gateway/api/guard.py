@@ -5,6 +5,7 @@ import hmac
 import re
 import secrets
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -116,9 +117,15 @@ def _check_key(path: str, headers: Headers, settings: Settings) -> None:
         raise ApiError("This route takes one of the `admin_keys`.", status=403, code="not_admin")
 
 
-def _matches(sent: Iterable[bytes], keys: Iterable[str]) -> bool:
+def _matches(sent: Iterable[bytes], keys: tuple[str, ...]) -> bool:
     """Digests are all of one length, and every pair is compared, so timing tells nothing."""
-    digests = [hashlib.sha256(key.encode()).digest() for key in keys]
-    return (
-        sum(hmac.compare_digest(hashlib.sha256(s).digest(), d) for s in sent for d in digests) > 0
-    )
+    matched = False
+    for digest in [hashlib.sha256(key).digest() for key in sent if key] if keys else ():
+        for known in _digests(keys):
+            matched |= hmac.compare_digest(digest, known)
+    return matched
+
+
+@lru_cache(maxsize=4)
+def _digests(keys: tuple[str, ...]) -> list[bytes]:
+    return [hashlib.sha256(key.encode()).digest() for key in keys]

@@ -1,6 +1,6 @@
 """What is unwise about a launch plan, and what cannot work at all."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from llama_gateway.config.flags import find, value_of
 from llama_gateway.config.values import GIB, MIB, is_off
@@ -45,6 +45,17 @@ def warnings(plan: Plan) -> list[str]:
             f"{AGENT_CONTEXT:,}."
         )
     return found
+
+
+def slow_cpu_warning(plan: Plan, log: Iterable[str]) -> str | None:
+    """Only the engine's log tells which instructions it was built with."""
+    features = next((line for line in reversed(list(log)) if "system_info:" in line), "")
+    if plan.host_bytes > GIB and "SSE3 = 1" in features and "AVX = 1" not in features:
+        return (
+            "This build uses no AVX, which makes the weights in RAM slow. Point `engine` at one "
+            "of llama.cpp's own releases, or at a build of your own."
+        )
+    return None
 
 
 def _memory_warnings(plan: Plan) -> Iterator[str]:

@@ -104,10 +104,8 @@ class Instance:
 
     async def stop(self) -> None:
         self._watch.cancel()
-        try:
-            await self.link.close()  # While a client is connected, the engine ignores SIGTERM.
-        finally:
-            await self.process.stop(_STOP_GRACE)
+        self.link.drop_connections()  # While a client is connected, the engine ignores SIGTERM.
+        await self.process.stop(_STOP_GRACE)
 
     def _on_line(self, line: str) -> None:
         self._log.append(line)
@@ -130,8 +128,8 @@ class Instance:
         self._loading = False
 
     async def _watch_progress(self) -> None:
-        activity = self.link.activity
-        progress, cpu, checked = activity.progress, 0.0, time.monotonic()
+        tokens, unseen = self.link.token_waits, self.link.unseen_waits
+        progress, cpu, checked = 0, 0.0, time.monotonic()
         silent = unhealthy = excused = 0.0
         while self.is_alive:
             interval = min(self.stall_timeout / 4, 5)
@@ -139,17 +137,17 @@ class Instance:
             answers = await self.link.health(timeout=interval) is not None
             # Capped, so that a laptop's sleep does not count against the engine.
             elapsed, checked = min(time.monotonic() - checked, 2 * interval), time.monotonic()
-            if activity.progress != progress:
-                progress, silent, unhealthy, excused = activity.progress, 0, 0, 0
+            if (answered := tokens.answered + unseen.answered) != progress:
+                progress, silent, unhealthy, excused = answered, 0, 0, 0
                 continue
-            if self._loading or activity.unseen:
+            if self._loading or unseen.open:
                 before, cpu = cpu, self.process.cpu_seconds()
                 is_busy = cpu - before > _BUSY_SHARE * elapsed
                 if is_busy and (self._loading or excused < _BUSY_PATIENCE * self.stall_timeout):
                     excused += elapsed
                     continue
             # Silence adds up across requests, since each client may give up before the time-out.
-            silent += elapsed if activity.waiting else 0
+            silent += elapsed if tokens.open or unseen.open else 0
             unhealthy = 0 if answers else unhealthy + elapsed
             if max(silent, unhealthy) >= self.stall_timeout:
                 summary = f"llama-server made no progress for {self.stall_timeout:g} s."

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from llama_gateway.catalog.profile import Profile
 from llama_gateway.config.settings import ModelSettings
@@ -17,10 +17,10 @@ _LAUNCH_KEYS = ("model", "mmproj", "kind", "context", "slots", "mtp", "fit_targe
 
 class Learned(BaseModel, frozen=True):
     version: Literal[1] = 1
-    extra_margin: int = 0
-    n_cpu_moe: int | None = None
-    ubatch: int | None = None
-    context: int | None = None
+    extra_margin: NonNegativeInt = 0
+    n_cpu_moe: PositiveInt | None = None
+    ubatch: PositiveInt | None = None
+    context: PositiveInt | None = None
     mtp_off: bool = False
     steps: tuple[str, ...] = ()
 

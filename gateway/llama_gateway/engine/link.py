@@ -1,54 +1,41 @@
-"""HTTP to one child. This is the only module that knows the transport.
-
-It is aiohttp, because httpx's own transport costs three times the CPU for each relayed token.
-"""
+"""What the gateway asks of one child. Only this module knows the transport."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, Self
+from weakref import WeakSet
 
-import aiohttp
 import orjson
 
 from llama_gateway.dialects.wire import EventParser, Json
 from llama_gateway.engine.endpoint import Endpoint
+from llama_gateway.engine.exchange import Exchange
 from llama_gateway.errors import EngineLost, EngineRefusal
 
 _QUICK_CALLS = 8
 
 
-class Activity:
-    """What the stall watch needs to know about the work in flight."""
+class Waits:
+    """A `with` block around each wait on the engine's work, counted for the stall watch."""
 
     def __init__(self) -> None:
-        self.waiting = 0
-        """Callers that are blocked on the engine, and not on their own client."""
-        self.unseen = 0
-        """Those of them whose work shows no tokens: a prefill, or an unstreamed call."""
-        self.progress = 0
+        self.open = 0
+        self.answered = 0
 
-    @contextmanager
-    def wait(self, *, unseen: bool) -> Iterator[None]:
-        self.waiting += 1
-        self.unseen += unseen
-        try:
-            yield
-            self.progress += 1
-        finally:
-            self.waiting -= 1
-            self.unseen -= unseen
+    def __enter__(self) -> None:
+        self.open += 1
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self.open -= 1
+        self.answered += failure is None
 
 
 class EventStream:
-    """Leaving the `with` block closes the connection, which is what cancels a generation."""
+    """Leaving the `with` block cancels the generation, if it is still going on."""
 
-    def __init__(self, response: aiohttp.ClientResponse, activity: Activity) -> None:
-        self._response = response
-        self._activity = activity
+    def __init__(self, exchange: Exchange, link: "Link") -> None:
+        self._exchange, self._link = exchange, link
         self._parser = EventParser()
-        self._in_prefill = True
-        self.was_closed = False
+        self._waits = link.unseen_waits
 
     def __enter__(self) -> Self:
         return self
@@ -56,51 +43,39 @@ class EventStream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def was_closed(self) -> bool:
+        return self._exchange.was_closed
+
     def close(self) -> None:
-        """A read that is waiting ends too."""
-        self.was_closed = True
-        self._response.close()
+        self._exchange.close()
 
     async def read(self) -> list[Json]:
         """The events that have arrived, or none at the stream's end."""
-        while not self._parser.done and not self.was_closed:
-            try:
-                with self._activity.wait(unseen=self._in_prefill):
-                    data = await self._response.content.readany()
-            except (aiohttp.ClientError, OSError):
-                if self.was_closed:
-                    break
-                raise EngineLost from None
-            if not data or self.was_closed:
+        while not self._parser.done:
+            with self._waits:
+                data = await self._exchange.read()
+            if not data:
                 break
             if events := self._parser.feed(data):
-                self._in_prefill = "prompt_progress" in events[-1]
+                if "prompt_progress" not in events[-1]:
+                    self._waits = self._link.token_waits
                 return events
         return []
 
 
 class Link:
     def __init__(self, endpoint: Endpoint) -> None:
-        # The engine closes a connection after a stream, and an idle one holds one of its threads.
-        connector = (
-            aiohttp.UnixConnector(endpoint.socket_path, force_close=True, limit=0)
-            if endpoint.socket_path
-            else aiohttp.TCPConnector(force_close=True, limit=0)
-        )
-        key = {"Authorization": f"Bearer {endpoint.key}"} if endpoint.key else {}
-        self._session = aiohttp.ClientSession(
-            f"http://127.0.0.1:{endpoint.port or 80}",
-            connector=connector,
-            headers={"Content-Type": "application/json", **key},
-            skip_auto_headers=["Accept-Encoding", "User-Agent"],
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),
-        )
+        self.token_waits = Waits()
+        self.unseen_waits = Waits()
+        """For work that shows no tokens: a prefill, or an unstreamed call."""
+        self._endpoint = endpoint
+        self._exchanges: WeakSet[Exchange] = WeakSet()
         self._quick_calls = asyncio.Semaphore(_QUICK_CALLS)
-        self.activity = Activity()
 
-    async def close(self) -> None:
-        await self._session.close()
+    def drop_connections(self) -> None:
+        for exchange in list(self._exchanges):
+            exchange.drop()
 
     async def health(self, timeout: float) -> int | None:
         """The status of /health, or None if there is no answer."""
@@ -114,7 +89,7 @@ class Link:
         return 200
 
     async def fetch(self, path: str, body: Json | None = None) -> bytes:
-        return await _read_all(await self._send(path, body))
+        return await (await self._send(path, body)).read_all()
 
     async def ask(self, path: str, body: Json | None = None) -> Any:
         """A call that needs no slot. A burst of them would starve /health of threads."""
@@ -131,34 +106,21 @@ class Link:
 
     async def work(self, path: str, body: Json) -> Any:
         """A call that computes, and answers all at once."""
-        with self.activity.wait(unseen=True):
+        with self.unseen_waits:
             return orjson.loads(await self.fetch(path, body))
 
     async def stream(self, path: str, body: Json) -> EventStream:
-        with self.activity.wait(unseen=True):
-            return EventStream(await self._send(path, body), self.activity)
+        with self.unseen_waits:
+            return EventStream(await self._send(path, body), self)
 
-    async def _send(self, path: str, body: Json | None) -> aiohttp.ClientResponse:
-        if self._session.closed:
-            raise EngineLost(reached=False)
-        method, data = ("GET", None) if body is None else ("POST", orjson.dumps(body))
+    async def _send(self, path: str, body: Json | None) -> Exchange:
+        self._exchanges.add(exchange := Exchange())
+        await exchange.begin(self._endpoint, path, None if body is None else orjson.dumps(body))
+        if exchange.status == 200:
+            return exchange
+        text = await exchange.read_all()
         try:
-            response = await self._session.request(method, path, data=data, allow_redirects=False)
-        except (aiohttp.ClientError, OSError) as error:
-            raise EngineLost(reached=not isinstance(error, aiohttp.ClientConnectorError)) from None
-        if response.status == 200:
-            return response
-        text = await _read_all(response)
-        try:
-            raise EngineRefusal(response.status, orjson.loads(text)["error"])
+            error = orjson.loads(text)["error"]
         except (ValueError, KeyError, TypeError):
-            raise EngineRefusal(response.status, text.decode(errors="replace")) from None
-
-
-async def _read_all(response: aiohttp.ClientResponse) -> bytes:
-    try:
-        return await response.read()
-    except (aiohttp.ClientError, OSError):
-        raise EngineLost from None
-    finally:
-        response.close()
+            error = text.decode(errors="replace")
+        raise EngineRefusal(exchange.status, error)

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from llama_gateway.catalog.profile import Profile, resolve_profile
 from llama_gateway.config.settings import ModelSettings, Settings
-from llama_gateway.engine.advice import blockers, warnings
+from llama_gateway.engine.advice import blockers, slow_cpu_warning, warnings
 from llama_gateway.engine.failures import Cause, Failure
 from llama_gateway.engine.instance import Instance
 from llama_gateway.engine.learned import Learned
@@ -195,6 +195,8 @@ class Supervisor:
         except EngineLost:
             await instance.lost()
             return Failure(Cause.KILLED, "llama-server ended while restoring the warm cache.")
+        if not self.has_generated and (slow := slow_cpu_warning(instance.plan, self.log.copy())):
+            log.warning("%s: %s", self.name, slow)
         log.info("%s is ready after %.1f s.", self.name, time.monotonic() - started)
         return None
 

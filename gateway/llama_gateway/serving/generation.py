@@ -109,11 +109,13 @@ class Generation(Job):
             # In a prefill nothing arrives for a whole batch, so the pause cannot wait for it.
             lease.on_pause_request = lambda: None if transcript.run_tokens else stream.close()
             while chunks := await stream.read():
+                was_in_prefill = not transcript.run_tokens
                 await self._deliver(chunks)
-                lease.set_pausable(bool(resumer and resumer.may_pause(instance)))
-                # Text that ends in whitespace would be tokenized differently when sent back.
-                if lease.asked_to_pause and transcript.last_piece.strip():
-                    await self._cut(stream, exact_match.tokens_to_discard(instance.plan))
+                if resumer and (was_in_prefill or lease.has_rivals):
+                    lease.set_pausable(resumer.may_pause(instance))
+                    # Text that ends in whitespace would be tokenized differently when sent back.
+                    if lease.asked_to_pause and transcript.last_piece.strip():
+                        await self._cut(stream, exact_match.tokens_to_discard(instance.plan))
             if stream.was_closed and resumer:
                 resumer.note_pause()
                 self._was_paused = True

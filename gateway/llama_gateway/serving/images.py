@@ -30,8 +30,8 @@ def is_public(address: str) -> bool:
 
 def media_parts(body: Json) -> Iterator[tuple[str, Json]]:
     """Each part that is not text, with its place in the request."""
-    for index, message in enumerate(body.get("messages") or ()):
-        if isinstance(message["content"], list):
+    for index, message in enumerate(body["messages"]):
+        if type(message["content"]) is list:
             for position, part in enumerate(message["content"]):
                 if part["type"] != "text":
                     yield f"messages[{index}].content[{position}]", part

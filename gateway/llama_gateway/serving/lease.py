@@ -60,6 +60,10 @@ class Lease:
         return self._priority > 0 and self.model.supervisor.model.preempt
 
     @property
+    def has_rivals(self) -> bool:
+        return bool(self.model.place.line.waiting)
+
+    @property
     def asked_to_pause(self) -> bool:
         return bool(self._ticket and self._ticket.asked_to_pause)
 
@@ -100,7 +104,8 @@ class Lease:
     def set_pausable(self, pausable: bool) -> None:
         if self._ticket and self._ticket.pausable != pausable:
             self._ticket.pausable = pausable
-            self._pool.decide()
+            if self.has_rivals:
+                self._pool.decide()
 
     def fail(self, error: Unavailable) -> None:
         """End the wait for a slot, if it is waiting."""

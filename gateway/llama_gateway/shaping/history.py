@@ -4,8 +4,6 @@ What becomes of a message depends only on those before it. So each turn's prompt
 one's, and the engine's cache survives.
 """
 
-from collections.abc import Iterator
-
 from llama_gateway.catalog.template import TemplateTraits
 from llama_gateway.dialects.fields import as_objects, text_part
 from llama_gateway.dialects.wire import Json
@@ -42,20 +40,18 @@ def rewrite(messages: list[Json], traits: TemplateTraits, repairs: dict[str, str
         if not traits.takes_tool_turns and (message["role"] == "tool" or "tool_calls" in message):
             message = _tool_turn_as_text(message)
             repairs["tools-as-text"] = "The template has no form for tool calls or their results."
-        history += _with_turn_before(history, message, traits, repairs)
+        _append(history, message, traits, repairs)
     return history
 
 
-def _with_turn_before(
+def _append(
     history: list[Json], message: Json, traits: TemplateTraits, repairs: dict[str, str]
-) -> Iterator[Json]:
+) -> None:
     if traits.needs_alternation:
-        before = history[-1]["role"] if history else "system"
-        if message["role"] == "user" and before in ("user", "tool"):
-            yield _added(NEUTRAL_ASSISTANT, repairs)
-        elif message["role"] == "assistant" and before not in ("user", "tool"):
-            yield _added(NEUTRAL_USER, repairs)
-    yield message
+        follows_user = bool(history) and history[-1]["role"] in ("user", "tool")
+        if message["role"] == ("user" if follows_user else "assistant"):
+            history.append(_added(NEUTRAL_ASSISTANT if follows_user else NEUTRAL_USER, repairs))
+    history.append(message)
 
 
 def _settle_ending(
@@ -71,7 +67,7 @@ def _settle_ending(
             history.insert(-1, _added(NEUTRAL_USER, repairs))
         return last
     if last["role"] == "assistant" or (traits.needs_user and not any(map(_is_question, history))):
-        history += _with_turn_before(history, _added(NEUTRAL_USER, repairs), traits, repairs)
+        _append(history, _added(NEUTRAL_USER, repairs), traits, repairs)
     return None
 
 

@@ -24,6 +24,8 @@ _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content")
 
 def clean_message(message: Json, param: str, repairs: dict[str, str]) -> Json:
     role = message.get("role")
+    if len(message) == 2 and role in ("user", "assistant") and type(message.get("content")) is str:
+        return message  # Most of a long history.
     if role not in _ROLES:
         raise wrong(f"{param}.role", f"one of {', '.join(_ROLES[:-1])}")
     clean = {key: value for key, value in message.items() if value is not None}
@@ -113,8 +115,9 @@ def _without_billing_line(content: str | list[Json], repairs: dict[str, str]) ->
 
 
 def _clean_assistant(message: Json, param: str, repairs: dict[str, str]) -> None:
-    if all(part["type"] == "text" for part in parts_of(message["content"])):
-        message["content"] = text_of(message["content"])
+    content = message["content"]
+    if isinstance(content, list) and all(part["type"] == "text" for part in content):
+        message["content"] = text_of(content)
     if isinstance(message.get("reasoning"), str) and "reasoning_content" not in message:
         message["reasoning_content"] = message.pop("reasoning")
         repairs["reasoning-field"] = "The engine calls `reasoning` `reasoning_content`."

@@ -1,0 +1,123 @@
+"""A scripted stand-in for llama-server, so quick that only a proxy's own cost shows.
+
+It takes llama-server's flags, and passes --help and its like on to the real one. A reply has
+`max_tokens` tokens, one every `user` milliseconds, in the real engine's shape.
+"""
+
+import asyncio
+import os
+import sys
+
+import orjson
+import uvloop
+
+ENVELOPE = {
+    "created": 1,
+    "id": "chatcmpl-" + "x" * 32,
+    "model": "scripted",
+    "system_fingerprint": "b1-0000000",
+}
+OTHER_ROUTES = {b"/apply-template": {"prompt": "x"}, b"/props": {}, b"/tokenize": {"tokens": []}}
+
+
+def token(number):
+    return f" w{number}"  # All differ, since LiteLLM aborts a stream that repeats a chunk.
+
+
+def timings(count):
+    rates = (
+        "prompt_per_token_ms",
+        "prompt_per_second",
+        "predicted_per_token_ms",
+        "predicted_per_second",
+    )
+    counts = {
+        "cache_n": 0,
+        "prompt_n": 9,
+        "prompt_ms": 1.234,
+        "predicted_n": count,
+        "predicted_ms": 12.345,
+    }
+    return counts | dict.fromkeys(rates, 1234.5678901234567)
+
+
+def totals(count):
+    usage = {"completion_tokens": count, "prompt_tokens": 9, "total_tokens": count + 9}
+    return {"usage": usage, "timings": timings(count)}
+
+
+def framed(data):
+    return b"%x\r\ndata: %b\n\n\r\n" % (len(data) + 8, data)
+
+
+def chunk(delta, finish=None, **more):
+    choices = [] if delta is None else [{"finish_reason": finish, "index": 0, "delta": delta}]
+    return framed(
+        orjson.dumps({"choices": choices, **ENVELOPE, "object": "chat.completion.chunk", **more})
+    )
+
+
+async def stream(request, writer):
+    count, pause = request["max_tokens"], float(request.get("user", 0)) / 1000
+    opening = {"role": "assistant", "content": None}
+    writer.write(
+        b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\nConnection: close\r\n\r\n"
+    )
+    for processed in (0, 9) if request.get("return_progress") else ():
+        writer.write(
+            chunk(
+                opening,
+                prompt_progress={"total": 9, "cache": 0, "processed": processed, "time_ms": 0},
+            )
+        )
+    writer.write(chunk(opening))
+    for number in range(count):
+        extra = {"timings": timings(number + 1)} if request.get("timings_per_token") else {}
+        writer.write(chunk({"content": token(number)}, **extra))
+        if pause:
+            await asyncio.sleep(pause)
+    usage = chunk(None, **totals(count)) if request.get("stream_options") else b""
+    writer.write(chunk({}, "length") + usage + framed(b"[DONE]") + b"0\r\n\r\n")
+
+
+def whole(request):
+    count = request.get("max_tokens", 0)
+    message = {"role": "assistant", "content": "".join(map(token, range(count)))}
+    choices = [{"finish_reason": "length", "index": 0, "message": message}]
+    return {"choices": choices, **ENVELOPE, "object": "chat.completion", **totals(count)}
+
+
+async def serve_connection(reader, writer):
+    try:
+        while True:
+            head = (await reader.readuntil(b"\r\n\r\n")).lower()
+            length = int(head.partition(b"content-length:")[2].partition(b"\r")[0] or 0)
+            request = orjson.loads(await reader.readexactly(length) or b"{}")
+            if request.get("stream"):
+                return await stream(request, writer)
+            body = orjson.dumps(OTHER_ROUTES.get(head.split()[1]) or whole(request))
+            writer.write(
+                b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
+                % (len(body), body)
+            )
+    except (asyncio.IncompleteReadError, ConnectionError):
+        pass
+    finally:
+        writer.close()
+
+
+async def main(words):
+    host = words[words.index("--host") + 1]
+    if host.endswith(".sock"):
+        server = await asyncio.start_unix_server(serve_connection, host, limit=2**23)
+    else:
+        server = await asyncio.start_server(
+            serve_connection, host, words[words.index("--port") + 1], limit=2**23
+        )
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    if {"--help", "--version", "--list-devices"} & set(sys.argv):
+        os.execv(os.environ["REAL_ENGINE"], sys.argv)
+    uvloop.run(main(sys.argv))

@@ -1,0 +1,128 @@
+"""One HTTP request to a child, on a connection of its own.
+
+General clients cost several times as much for each request and each token, on cores that
+offloaded experts need; docs/performance.md has the figures. A connection is never reused: the
+engine closes one that has streamed, and an idle one holds one of its threads.
+"""
+
+import asyncio
+
+import httptools
+
+from llama_gateway.engine.endpoint import Endpoint
+from llama_gateway.errors import EngineLost
+
+_MOST_BUFFERED = 256 * 1024
+
+
+class Exchange(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.status = 0
+        self.was_closed = False
+        """By this side."""
+        self._loop = asyncio.get_running_loop()
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._transport: asyncio.Transport | None = None
+        self._body = b""
+        self._is_complete = self._is_paused = False
+        self._arrival: asyncio.Future[None] | None = None
+
+    async def begin(self, endpoint: Endpoint, path: str, body: bytes | None) -> None:
+        """Send the request, and wait for the status."""
+        loop = self._loop
+        try:
+            if endpoint.socket_path:
+                transport, _ = await loop.create_unix_connection(lambda: self, endpoint.socket_path)
+            else:
+                transport, _ = await loop.create_connection(
+                    lambda: self, "127.0.0.1", endpoint.port
+                )
+            self._transport = transport
+            if not transport.is_closing():
+                transport.writelines([_head(endpoint, path, body), body or b""])
+            while not self.status:
+                await self._next_arrival()
+        except OSError:
+            raise EngineLost(reached=False) from None
+        finally:
+            if not self.status:
+                self.drop()
+
+    async def read(self) -> bytes:
+        """What has come of the body, or nothing at its end."""
+        while not (self._body or self._is_complete or self.was_closed):
+            await self._next_arrival()
+        data, self._body = self._body, b""
+        if self._is_paused and self._parser and self._transport:
+            self._is_paused = False
+            self._transport.resume_reading()
+        return data
+
+    async def read_all(self) -> bytes:
+        pieces = []
+        try:
+            while piece := await self.read():
+                pieces.append(piece)
+        finally:
+            self.close()
+        return b"".join(pieces)
+
+    def close(self) -> None:
+        """This is what cancels a generation. A read that is waiting ends too."""
+        self.was_closed, self._body = True, b""
+        self.drop()
+
+    def drop(self) -> None:
+        """To its reader, this is the engine going away."""
+        if self._transport:
+            self._transport.abort()
+        self.connection_lost(None)
+
+    def data_received(self, data: bytes) -> None:
+        if not self._parser:
+            return
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserError:
+            self.drop()
+        if len(self._body) > _MOST_BUFFERED and not self._is_paused and self._transport:
+            self._is_paused = True
+            self._transport.pause_reading()
+        self._wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._parser = None
+        self._wake()
+
+    def on_headers_complete(self) -> None:
+        assert self._parser
+        self.status = self._parser.get_status_code()
+
+    def on_body(self, data: bytes) -> None:
+        self._body += data
+
+    def on_message_complete(self) -> None:
+        self._is_complete = True
+
+    def _next_arrival(self) -> asyncio.Future[None]:
+        if not self._parser:
+            raise EngineLost
+        self._arrival = self._loop.create_future()
+        return self._arrival
+
+    def _wake(self) -> None:
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
+
+
+def _head(endpoint: Endpoint, path: str, body: bytes | None) -> bytes:
+    lines = [
+        f"{'GET' if body is None else 'POST'} {path} HTTP/1.1",
+        "Host: 127.0.0.1",
+        "Connection: close",
+    ]
+    if endpoint.key:
+        lines.append(f"Authorization: Bearer {endpoint.key}")
+    if body is not None:
+        lines += ["Content-Type: application/json", f"Content-Length: {len(body)}"]
+    return "\r\n".join([*lines, "", ""]).encode()
