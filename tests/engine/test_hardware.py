@@ -95,7 +95,8 @@ import sys, llama_gateway.app
 for name in [name for name in sys.modules if name.startswith("llama_gateway")]:
     del sys.modules[name]
 sys.platform = {platform!r}
-sys.modules.update(dict.fromkeys(["resource", "fcntl", "uvloop"] if sys.platform == "win32" else []))
+if sys.platform == "win32":
+    sys.modules.update(dict.fromkeys(["resource", "fcntl", "uvloop"]))
 import llama_gateway.app, llama_gateway.engine.process as process
 print(process.Guard.__module__)
 """

@@ -155,6 +155,7 @@ def test_prompt_cache_is_sized_from_the_ram_that_is_left():
         ({}, machine(12, 16), "Little RAM is left"),
         ({"args": "-ngl 24"}, machine(), "splits whole layers (there are 42)"),
         ({"args": "--mlock"}, machine(memlock_limit=8 * MIB), "ulimit -l"),
+        ({"slots": 2}, machine(), "the recurrent state of another"),
         ({"context": 32768}, machine(), "small for an agent"),
         ({"args": "-ngl 99"}, machine(), "Set `fit_target`"),
         ({}, machine(0, 64, gpu_vendors=("NVIDIA",)), "has a GPU (NVIDIA), but this engine cannot"),

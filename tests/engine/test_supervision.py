@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support import resources
-from tests.support.running import GREETING, config_of, events_of, is_gone, text_of, wait_for
+from tests.support.running import GREETING, config_of, events_of, is_gone, text_of, user, wait_for
 
 
 def test_keys_become_the_command_line(serve):
@@ -157,7 +157,15 @@ def test_reply_stuck_on_one_character_ends_in_an_error(gateway):
 
 
 @pytest.mark.parametrize("fields", [{}, {"logprobs": True}])
-def test_same_one_token_request_twice_does_not_abort_the_engine(serve, fields):
-    gateway = serve({"mtp": "off"})
-    assert [gateway.say(max_tokens=1, **fields) for _ in range(3)] == ["Hello"] * 3
+@pytest.mark.parametrize("mtp", ["off", 2])
+def test_exact_cache_match_neither_aborts_nor_answers_from_anothers_state(serve, mtp, fields):
+    gateway = serve({"mtp": mtp})
+    gateway.say("[loop]", max_tokens=9)
+    assert [gateway.say("again", max_tokens=1, **fields) for _ in range(3)] == ["Hello"] * 3
     assert gateway.status()["restarts"] == 0
+
+
+def test_continuing_a_cut_reply_is_no_exact_match(gateway):
+    history = user("[loop]" + "c" * 100)
+    history.append(gateway.chat(messages=history, max_tokens=2)["choices"][0]["message"])
+    assert gateway.chat(messages=history, max_tokens=2)["timings"]["cache_n"] > 100

@@ -116,7 +116,7 @@ def test_image_that_cannot_be_had(seeing, site, path, phrase):
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
 def test_https_is_verified_against_the_name(start, seeing, tmp_path):
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -keyout key.pem -out cert.pem"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout key.pem -out cert.pem"
     subprocess.run(
         [*make.split(), "-addext", "subjectAltName=DNS:localhost"],
         cwd=tmp_path,

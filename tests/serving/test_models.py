@@ -96,6 +96,17 @@ def test_broken_file_is_reported_and_the_old_one_serves_until_it_is_mended(serve
     gateway.await_status(state="ready", context=4096)
 
 
+def test_unload_right_after_a_reload_leaves_nothing_loaded(serve):
+    gateway = serve()
+    pid = gateway.status()["pid"]
+    with gateway.stream("[loop]", max_tokens=1500) as lines:
+        gateway.write_config(config_of({"context": 4096}))
+        gateway.await_status(context=4096)
+        gateway.http.post("/admin/models/tiny/unload")
+        assert is_gone(pid) and text_of(events_of(lines)) == "tick tock " * 750
+    assert gateway.status()["state"] == "stopped"
+
+
 def test_mended_config_revives_a_failed_model(start):
     gateway = start(config_of({"model": "typo.gguf"}))
     gateway.await_status(state="failed")

@@ -28,7 +28,7 @@ USAGE = {"stream_options": {"include_usage": True}}
 
 @pytest.fixture(scope="module", params=[2, "off"])
 def shared(request, tmp_path_factory):
-    """With MTP and without, since only the second can abort on an exact match."""
+    """With MTP and without, since each mishandles an exact cache match in its own way."""
     config = config_of({"mtp": request.param, "args": "-b 256"})
     with Gateway(tmp_path_factory.mktemp("sharing"), config) as running:
         yield running.ready()

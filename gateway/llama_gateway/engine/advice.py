@@ -38,6 +38,12 @@ def warnings(plan: Plan) -> list[str]:
     found = [*_memory_warnings(plan), *_placement_warnings(plan)]
     if unused := plan.hardware.unused_gpu_warning:
         found.insert(0, unused)
+    if plan.draft and plan.model.slots > 1 and plan.need and plan.need.recurrent:
+        found.append(
+            "With MTP and several slots, some builds (b9222 is one) now and then give a request "
+            "the recurrent state of another that runs beside it. Use `slots: 1` or `mtp: off`, "
+            "unless you know that this build is sound."
+        )
     if plan.model.kind == "chat" and plan.context < AGENT_CONTEXT:
         found.append(
             f"A context of {plan.context} serves chat and auxiliary tasks, but is small for an "

@@ -36,6 +36,8 @@ class Instance:
         self.has_served = False
         self.exact_matches: deque[str] = deque(maxlen=256)
         """Prompts that the engine's cache may hold with nothing after them."""
+        self.last_reply_length = 0
+        """The tokens that the last run left in that cache, if it ran to its end."""
         self._log = log
         self._evidence: deque[str] = deque(maxlen=200)
         self._verdict: Failure | None = None

@@ -1,8 +1,10 @@
-"""Works around an abort in b9222: `failed to remove sequence 0 with p0=N, p1=-1`.
+"""Works around b9222 mishandling a prompt that equals a recurrent model's cached tokens exactly.
 
-It strikes a recurrent model with MTP off when a prompt equals the cached tokens exactly. The cache
-holds all but the last token generated, so that follows a run which ended at its first token, and
-a pause after which the engine made exactly one more.
+With MTP off it aborts: `failed to remove sequence 0 with p0=N, p1=-1`. With MTP on it rolls back
+to a stale snapshot, and answers from the state of an earlier conversation.
+
+The cache holds all but the last token generated. So a match follows a run that ended at its first
+token, or a cut after which the engine made exactly one more.
 """
 
 from llama_gateway.config.flags import number_of
@@ -15,7 +17,7 @@ _PROMPT_FIELDS = ("messages", "tools", "prompt", "input_prefix", "input_suffix",
 
 
 def _applies(plan: Plan) -> bool:
-    return bool(not plan.draft and plan.profile.header and plan.profile.header.is_recurrent)
+    return bool(plan.profile.header and plan.profile.header.is_recurrent)
 
 
 def _key(request: Json) -> str:
@@ -28,7 +30,7 @@ def tokens_to_discard(plan: Plan) -> int:
 
 
 def may_result(plan: Plan, generated: int, progress: Json | None) -> bool:
-    """Whether ending the run now could leave exactly its prompt in the cache."""
+    """Whether ending a run now could leave exactly its prompt in the cache."""
     if not _applies(plan) or generated > 1:
         return False
     # The engine notices a closed connection within two batches.
@@ -36,14 +38,29 @@ def may_result(plan: Plan, generated: int, progress: Json | None) -> bool:
     return not progress or progress["total"] - progress["processed"] <= overrun
 
 
-def avoid(instance: Instance, request: Json, adjustments: dict[str, str]) -> Json:
-    if not instance.exact_matches or (key := _key(request)) not in instance.exact_matches:
-        return request
-    instance.exact_matches.remove(key)
-    adjustments["cache-bypassed"] = "An exact match with the cache would abort this build."
-    return request | {"cache_prompt": False}
-
-
 def remember(instance: Instance, request: Json, generated: int, progress: Json | None) -> None:
     if may_result(instance.plan, generated, progress):
         instance.exact_matches.append(_key(request))
+
+
+def avoid(instance: Instance, request: Json, adjustments: dict[str, str]) -> Json:
+    """For when a match could not be undone: the engine would abort, or shows no progress."""
+    if not instance.exact_matches or (key := _key(request)) not in instance.exact_matches:
+        return request
+    instance.exact_matches.remove(key)
+    return bypass_cache(request, adjustments)
+
+
+def has_struck(instance: Instance, first_chunk: Json, *, has_prefill: bool) -> bool:
+    """One token left to read shows a match, unless this carries on the reply just before it."""
+    left_behind, instance.last_reply_length = instance.last_reply_length, 0
+    progress = first_chunk.get("prompt_progress")
+    if not progress or not _applies(instance.plan):
+        return False
+    carries_on = has_prefill and progress["cache"] == left_behind
+    return bool(0 < progress["cache"] == progress["total"] - 1 and not carries_on)
+
+
+def bypass_cache(request: Json, adjustments: dict[str, str]) -> Json:
+    adjustments["cache-bypassed"] = "This build mishandles an exact match with its cache."
+    return request | {"cache_prompt": False}

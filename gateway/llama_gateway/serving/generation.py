@@ -83,7 +83,8 @@ class Generation(Job):
                 await self._echo_prefill()
             self._resumer.begin_run()
             request = await budget_after_prefill(self._resumer.next_request(), instance)
-        request = exact_match.avoid(instance, request, self._shaped.adjustments)
+        if not instance.plan.draft:
+            request = exact_match.avoid(instance, request, self._shaped.adjustments)
         transcript.begin_run()
         try:
             if not await self._stream(instance, request):
@@ -109,6 +110,12 @@ class Generation(Job):
             # In a prefill nothing arrives for a whole batch, so the pause cannot wait for it.
             lease.on_pause_request = lambda: None if transcript.run_tokens else stream.close()
             while chunks := await stream.read():
+                if not transcript.progress and exact_match.has_struck(
+                    instance, chunks[0], has_prefill=bool(self._shaped.prefill)
+                ):
+                    stream.close()
+                    request = exact_match.bypass_cache(request, self._shaped.adjustments)
+                    return await self._stream(instance, request)
                 was_in_prefill = not transcript.run_tokens
                 await self._deliver(chunks)
                 if resumer and (was_in_prefill or lease.has_rivals):
@@ -123,6 +130,8 @@ class Generation(Job):
                 return False
         if not transcript.is_finished or not transcript.has_usage:
             raise EngineLost
+        if transcript.progress:
+            instance.last_reply_length = transcript.progress["total"] + transcript.run_tokens - 1
         return True
 
     async def _cut(self, stream: EventStream, discard: int) -> None:

@@ -54,11 +54,17 @@ class Pool:
             await lease.acquire(0)
 
     async def unload(self, name: str) -> None:
-        model = self.models[name]
-        if model.place.phase is not Phase.ABSENT:
+        # Just after a reload there are two: the old one finishing, and the new one to follow it.
+        namesakes = [model for model in self._by_place.values() if model.name == name]
+        present = [model for model in namesakes if model.place.phase is not Phase.ABSENT]
+        for model in namesakes:
+            if model.preload:
+                model.preload.cancel()
+        for model in present:
             model.place.must_unload = True
             model.unloaded.clear()
-            self.decide()
+        self.decide()
+        for model in present:
             await model.unloaded.wait()
 
     def start(self) -> None:
