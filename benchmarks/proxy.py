@@ -42,7 +42,7 @@ def scripted_text(count):
 
 
 async def call(session, server, body, expected=None):
-    """Milliseconds to the first token, or to the whole of an unstreamed reply; and the last event."""
+    """Milliseconds to the first token, or to all of an unstreamed reply; and the last event."""
     began, first = time.perf_counter(), None
     url = f"http://127.0.0.1:{server.port}/v1/chat/completions"
     async with session.post(url, data=body, headers=HEADERS) as response:

@@ -61,7 +61,8 @@ async def stream(request, writer):
     count, pause = request["max_tokens"], float(request.get("user", 0)) / 1000
     opening = {"role": "assistant", "content": None}
     writer.write(
-        b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\nConnection: close\r\n\r\n"
+        b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n"
+        b"Transfer-Encoding: chunked\r\nConnection: close\r\n\r\n"
     )
     for processed in (0, 9) if request.get("return_progress") else ():
         writer.write(

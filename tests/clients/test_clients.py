@@ -1,4 +1,4 @@
-"""Real clients, set up with what `connect` prints. They run with only loopback, and no telemetry."""
+"""Real clients, set up with what `connect` prints. They have only loopback, and no telemetry."""
 
 import json
 import os
@@ -24,7 +24,10 @@ OFFLINE = {
     "TIRITH_ENABLED": "0",
     "DO_NOT_TRACK": "1",
 }
-HERMES_OFFLINE = "\nmodel_catalog: {enabled: false}\nsecurity: {allow_lazy_installs: false, tirith_enabled: false}\n"
+HERMES_OFFLINE = """
+model_catalog: {enabled: false}
+security: {allow_lazy_installs: false, tirith_enabled: false}
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -68,12 +68,20 @@ def test_files_from_windows(load, encoding):
         ("-fa on -ctk q8_0", "[-fa, on, -ctk, q8_0]"),
         ("-fa on -ctk q8_0", "[-fa on, -ctk q8_0]"),
         ("-fa on -ctk q8_0", "llama-server -fa on \\\n      -ctk q8_0"),
-        ("-fa on -ctk q8_0", "|\n      ./bin/llama-server \\\n        -fa on\\\n        -ctk=q8_0  # 8-bit"),
-        ("-fa on -ctk q8_0", ">\n      C:\\llama\\llama-server.exe ^\n      -fa on `\n      -ctk q8_0"),
-        ("context: 131072\n    mtp: 0\n    preempt: false\n    idle_unload: 600\n    args:",
-         "preempt: no\n    args: -c 131072 --spec-type none --sleep-idle-seconds 600"),
+        (
+            "-fa on -ctk q8_0",
+            "|\n      ./bin/llama-server \\\n        -fa on\\\n        -ctk=q8_0  # 8-bit",
+        ),
+        (
+            "-fa on -ctk q8_0",
+            ">\n      C:\\llama\\llama-server.exe ^\n      -fa on `\n      -ctk q8_0",
+        ),
+        (
+            "context: 131072\n    mtp: 0\n    preempt: false\n    idle_unload: 600\n    args:",
+            "preempt: no\n    args: -c 131072 --spec-type none --sleep-idle-seconds 600",
+        ),
     ],
-)  # fmt: skip
+)
 def test_as_people_type_it(load, clean, typed):
     assert essence(load(CLEAN.replace(clean, typed))) == essence(load(CLEAN))
 
@@ -168,7 +176,8 @@ def test_pasted_context_is_shared_among_the_slots():
 
 
 def test_shell_quoting_and_windows_paths():
-    line = r'''--lora C:\my\lora.gguf -r "say \"no\"" -l '{"a": 1}' --path my\ files --grammar-file "D:\a b\g"'''
+    line = r"""--lora C:\my\lora.gguf -r "say \"no\"" -l '{"a": 1}' """
+    line += r'''--path my\ files --grammar-file "D:\a b\g"'''
     assert split_words(line)[1::2] == [
         r"C:\my\lora.gguf",
         'say "no"',

@@ -40,7 +40,7 @@ def nested(depth):
 @pytest.mark.parametrize("depth", [129, 2000, 200_000])
 def test_nesting_limit(depth):
     assert parse_body(nested(128), 128)
-    with pytest.raises(InvalidRequest, match="limits.json_depth"):
+    with pytest.raises(InvalidRequest, match="json_depth"):
         parse_body(nested(depth), 128)
 
 

@@ -1,0 +1,217 @@
+"""Keys, origins, hosts and limits."""
+
+import signal
+import socket
+
+import orjson
+import pytest
+
+from tests.support.running import CHAT, GREETING, Gateway, config_of, run_command, user, wait_for
+
+OPEN = ["/", "/health", "/ready", "/dashboard/main.js"]
+GUARDED = [
+    *[
+        ("GET", path)
+        for path in (
+            "/v1/models",
+            "/v1/models/tiny",
+            "/metrics",
+            "/props",
+            "/slots",
+            "/admin/status",
+            "/admin/requests",
+            "/admin/models/tiny/logs",
+        )
+    ],
+    *[
+        ("POST", path)
+        for path in (
+            CHAT,
+            "/completion",
+            "/v1/messages",
+            "/tokenize",
+            "/embeddings",
+            "/admin/explain",
+            "/admin/models/tiny/load",
+        )
+    ],
+]
+
+
+@pytest.fixture(scope="module")
+def locked(tmp_path_factory):
+    limits = {"body": "10k", "json_depth": 8, "request_time": 1}
+    config = config_of(
+        api_keys=["user-key"],
+        admin_keys=["admin-key"],
+        allowed_origins=["https://mine.example"],
+        limits=limits,
+    )
+    with Gateway(tmp_path_factory.mktemp("locked"), config, key="admin-key") as running:
+        yield running.ready()
+
+
+def status(gateway, method, path, key):
+    return gateway.http.request(method, path, headers={"Authorization": key}).status_code
+
+
+def test_key_guards_all_but_the_probes_and_the_dashboards_files(locked):
+    assert {status(locked, "GET", path, "") for path in OPEN} == {200}
+    for key in ("", "Bearer", "Bearer user-ke", "Basic user-key", "Bearer \xe9".encode("latin-1")):
+        assert {status(locked, *route, key) for route in GUARDED} == {401}
+    assert status(locked, "GET", "/dashboard/..%2froutes.py", "") == 404
+
+
+def test_admin_routes_take_the_admin_keys(locked):
+    for method, path in GUARDED:
+        assert (status(locked, method, path, "bearer user-key") == 403) == path.startswith(
+            "/admin/"
+        )
+    assert (
+        locked.say()
+        == locked.say(headers={"Authorization": "", "X-Api-Key": "user-key"})
+        == GREETING
+    )
+
+
+def test_keys_and_tokens_are_shown_nowhere(locked):
+    shown = run_command(locked.folder, "check", "--json", "--config", locked.file).stdout
+    shown += run_command(
+        locked.folder, "check", "--", "-hf", "a/b", "--api-key", "user-key", "-hft", "hub-key"
+    ).stdout
+    shown += (
+        "".join(locked.http.get(path).text for method, path in GUARDED if method == "GET")
+        + locked.log
+    )
+    assert "--ctx-size" in shown and not any(
+        f"{owner}-key" in shown for owner in ("user", "admin", "hub")
+    )
+
+
+@pytest.mark.parametrize(
+    "origin",
+    ["https://evil.example", "null", "http://localhost:1", "https://mine.example.evil.example"],
+)
+def test_foreign_origin_is_refused(gateway, locked, origin):
+    for server in (gateway, locked):
+        for method in ("POST", "OPTIONS"):
+            response = server.http.request(method, CHAT, headers={"Origin": origin})
+            assert (response.status_code, "access-control-allow-origin" in response.headers) == (
+                403,
+                False,
+            )
+
+
+def test_listed_origin_and_the_dashboards_own_are_served(gateway, locked):
+    asking = {
+        "Origin": "https://mine.example",
+        "Access-Control-Request-Headers": "authorization",
+        "Authorization": "",
+    }
+    assert (
+        locked.http.options(CHAT, headers=asking).headers["access-control-allow-headers"]
+        == "authorization"
+    )
+    assert (
+        locked.post(headers={"Origin": "https://mine.example"}).headers[
+            "access-control-allow-origin"
+        ]
+        == "https://mine.example"
+    )
+    assert gateway.say(headers={"Origin": gateway.url}) == GREETING
+
+
+@pytest.mark.parametrize(
+    ("host", "expected"),
+    [
+        ("evil.example:8080", 403),
+        ("127.0.0.1.evil.example", 403),
+        ("localhost:1", 200),
+        ("[::1]:1", 200),
+    ],
+)
+def test_foreign_host_is_refused_only_without_a_key(gateway, locked, host, expected):
+    headers = {"Host": host, "Origin": f"http://{host}"}
+    assert gateway.http.get("/v1/models", headers=headers).status_code == expected
+    assert locked.http.get("/v1/models", headers=headers).status_code == 200
+
+
+def test_listed_host_is_served(start):
+    gateway = start(config_of(allowed_hosts=["Box.lan"]))
+    assert gateway.http.get("/health", headers={"Host": "box.lan:8080"}).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/slots/0?action=save",
+        "/slots",
+        "/props",
+        "/tools",
+        "/lora-adapters",
+        "/cors-proxy",
+        "/models/load",
+    ],
+)
+def test_engines_other_routes_are_out_of_reach(gateway, path):
+    assert gateway.http.post(path, json={"filename": "x.bin"}).status_code in (404, 405)
+
+
+@pytest.mark.parametrize(
+    ("body", "code", "limit"),
+    [
+        (b"x" * 20_000, 413, "limits.body"),
+        ([b"x" * 6000] * 3, 413, "limits.body"),
+        (b'{"a":' * 9 + b"1" + b"}" * 9, 400, "limits.json_depth"),
+    ],
+    ids=["declared", "chunked", "deep"],
+)
+def test_past_a_limit_the_error_names_it(locked, body, code, limit):
+    response = locked.http.post(CHAT, content=body if isinstance(body, bytes) else iter(body))
+    assert (response.status_code, limit in response.text) == (code, True)
+
+
+def connect(gateway):
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+    connection.settimeout(60)
+    connection.connect(("127.0.0.1", gateway.http.base_url.port))
+    return connection
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        "",
+        "POST /tokenize HTTP/1.1\r\nHo",
+        "POST /tokenize HTTP/1.1\r\nX-Api-Key: user-key\r\nContent-Length: 9\r\n\r\n{",
+    ],
+)
+def test_request_that_never_arrives_is_ended(locked, sent):
+    with connect(locked) as connection, connection.makefile("rb") as reply:
+        connection.sendall(sent.encode())
+        answer = reply.read()
+    assert answer.startswith(b"HTTP/1.1 408") and b"limits.request_time" in answer
+
+
+def test_client_that_stops_reading_loses_its_slot(serve):
+    gateway = serve({"context": 262144, "mtp": "off"}, limits={"reader_stall": 1})
+    body = orjson.dumps(
+        {"messages": user("[loop]"), "stream": True, "logprobs": True, "top_logprobs": 200}
+    )
+    with connect(gateway) as connection:
+        connection.sendall(
+            b"POST /chat/completions HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+        )
+        gateway.await_status(running=1)
+        assert gateway.say() == GREETING
+    assert gateway.metric("gateway_requests_total", status="499") == 1
+
+
+def test_reload_applies_new_keys(start):
+    gateway = start(config_of(api_keys=["old"]), key="old")
+    wait_for(lambda: gateway.http.get("/ready").is_success)
+    gateway.write_config(config_of(api_keys=["new"]))
+    gateway.process.send_signal(signal.SIGHUP)
+    wait_for(lambda: gateway.post().status_code == 401)
+    assert gateway.say(headers={"Authorization": "Bearer new"}) == GREETING
