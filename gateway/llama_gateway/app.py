@@ -100,6 +100,7 @@ class _Gateway:
     async def _work(self) -> None:
         await in_thread(lambda: check_flags(self._pool.settings))
         self._pool.start()
+        await self._pool.read_headers()
         await self._reloader.watch()
 
     async def _shut_down(self) -> None:

@@ -186,3 +186,9 @@ def test_autocomplete_markers_and_stops_are_translated(gateway):
 def test_no_reasoning_in_an_edit(gateway, model):
     prompt = "<|im_start|>user\nRewrite this.<|im_end|>\n<|im_start|>assistant\n"
     assert complete(gateway, prompt, model=model, max_tokens=9000) == GREETING
+
+
+def test_suggestion_ends_where_a_thought_would_begin(gateway):
+    straying = 'root ::= "x = 1<think>why?"'
+    assert complete(gateway, "<fim_prefix><fim_suffix><fim_middle>", grammar=straying) == "x = 1"
+    assert complete(gateway, "<fim_prefix><think><fim_middle>", grammar=straying).endswith("why?")

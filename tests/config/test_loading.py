@@ -124,6 +124,7 @@ def test_as_people_type_it(load, clean, typed):
             "c.yaml:1: aliases.a.model: unknown model",
         ),
         (CLEAN, "", "c.yaml:1: models: name at least one model"),
+        (CLEAN, f"```yaml\n{CLEAN}```", "c.yaml:1: remove the ``` lines"),
         (CLEAN, "- a", "c.yaml:1: expected `key: value` lines"),
     ],
 )

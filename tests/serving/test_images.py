@@ -94,7 +94,7 @@ def test_every_hop_is_checked(site, monkeypatch):
     monkeypatch.setattr(images, "is_public", lambda address: next(verdicts))
     request = shaped({"messages": user(image_at(f"{site.url}/moved"))})
     with pytest.raises(InvalidRequest, match="not public"):
-        asyncio.run(images.inline_images(request, settings_of(), has_projector=True))
+        asyncio.run(images.inline_images(request, settings_of(), 0, has_projector=True))
     assert site.requests == [("GET", "/moved")]
 
 

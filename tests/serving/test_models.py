@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from tests.support import resources
 from tests.support.running import GREETING, config_of, events_of, is_gone, text_of, user, wait_for
 
 
@@ -35,6 +36,14 @@ def test_alternating_clients_do_not_thrash(serve, background):
     ]
     assert [client.result() for client in clients] == [[GREETING] * 10] * 2
     assert gateway.log.count("is ready after") <= 3
+
+
+def test_context_is_known_before_a_model_is_loaded(serve):
+    gateway = serve(
+        models={"a": {}, "e": {"model": resources.model("encoder"), "kind": "embedding"}}
+    )
+    gateway.await_status("e", state="stopped", context=2048)
+    assert gateway.http.get("/v1/models/e").json()["context_length"] == 2048
 
 
 def test_missing_file_evicts_nothing(serve):

@@ -84,6 +84,12 @@ def test_other_raw_prompts_are_left_alone(prompt):
     assert shaped({"prompt": prompt}, dialect=openai.COMPLETIONS).body["prompt"] == prompt
 
 
+def test_thought_is_closed_ahead_of_an_answer_that_has_begun():
+    turn, answer = "<|im_start|>user\nEdit.<|im_end|>\n<|im_start|>assistant\n", "Sure:\n```py\n"
+    body = shaped({"prompt": turn + answer}, dialect=openai.COMPLETIONS).body
+    assert (body["prompt"], body["stop"]) == (f"{turn}<think>\n\n</think>\n\n{answer}", ["<think>"])
+
+
 FIELDS = """messages role content type text image_url url tools function name parameters properties
 arguments tool_calls tool_choice function_call functions response_format schema json_schema system
 input instructions output call_id source data thinking reasoning effort max_tokens n stop prompt

@@ -90,6 +90,8 @@ def _explain(error: MarkedYAMLError, line: str) -> str:
     if isinstance(error, DuplicateKeyError):
         key = re.search(r'duplicate key "(.*?)"', str(error.problem))
         return f"`{key[1] if key else 'this key'}` is given twice; keep one"
+    if line.startswith("```"):
+        return "remove the ``` lines that came with the pasted text"
     if "\t" in line:
         return "YAML does not allow a tab here; use spaces"
     if "double-quoted" in str(error.context) and "\\" in line:

@@ -6,8 +6,10 @@ import time
 from collections import deque
 from contextlib import suppress
 from enum import StrEnum
+from functools import partial
 from typing import Protocol
 
+from llama_gateway.catalog.header import Header
 from llama_gateway.catalog.profile import Profile, resolve_profile
 from llama_gateway.config.settings import ModelSettings, Settings
 from llama_gateway.engine.advice import blockers, slow_cpu_warning, warnings
@@ -67,6 +69,7 @@ class Supervisor:
         self.instance: Instance | None = None
         self.known_profile: Profile | None = None
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
+        self._header: Header | None = None
         self._warmth = warmth
         self._listener = listener
         self._resolving: asyncio.Task[Profile] | None = None
@@ -84,7 +87,7 @@ class Supervisor:
         """Per slot: what is really served, or until that is known, what will be asked for."""
         if launch := self.instance or self.plan:
             return launch.context
-        return served_context(self.model, self.known_profile.header if self.known_profile else None)
+        return served_context(self.model, self._header)
 
     def failure(self) -> Unavailable:
         return Unavailable(f"{self.name} cannot start. {self.last_error}", code="model_failed")
@@ -94,6 +97,13 @@ class Supervisor:
         self.settings = settings
         if self.instance:
             self.instance.stall_timeout = self.model.stall_timeout
+
+    async def read_header(self) -> None:
+        """If the file is here already, so that the context is known before the first load."""
+        look = partial(resolve_profile, self.model, self.settings.folder, download=False)
+        if not self._header and not self._loop:
+            with suppress(GatewayError):  # It is reported when the model is first asked for.
+                self._header = (await in_thread(look)).header or self._header
 
     async def profile(self) -> Profile:
         """The model's profile, downloading its files first if need be."""
@@ -141,7 +151,7 @@ class Supervisor:
             if not self._loop:
                 self._fail(problem)
             raise type(error)(problem) from None
-        self.known_profile = profile
+        self.known_profile, self._header = profile, profile.header
         if not self._loop:
             self._enter(State.STOPPED)
         self.retry()

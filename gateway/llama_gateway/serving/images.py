@@ -37,8 +37,11 @@ def media_parts(body: Json) -> Iterator[tuple[str, Json]]:
                     yield f"messages[{index}].content[{position}]", part
 
 
-async def inline_images(shaped: Shaped, settings: Settings, *, has_projector: bool) -> None:
-    room = settings.limits.body
+async def inline_images(
+    shaped: Shaped, settings: Settings, size: int, *, has_projector: bool
+) -> None:
+    """With its images inlined, a request of this `size` must still fit the body limit."""
+    room = (settings.limits.body - size) * 3 // 4
     for param, part in media_parts(shaped.body):
         if not has_projector:
             raise InvalidRequest(
@@ -127,5 +130,7 @@ async def _read(response: httpx.Response, limit: int) -> bytes:
     async for piece in response.aiter_raw():
         data += piece
         if len(data) > limit:
-            raise _Refused(f"the image is too large, at over {limit} bytes (`limits.image`)")
+            raise _Refused(
+                f"the image is too large, at over {limit} bytes (`limits.image`, `limits.body`)"
+            )
     return bytes(data)

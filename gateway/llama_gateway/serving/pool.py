@@ -70,6 +70,10 @@ class Pool:
     def start(self) -> None:
         self._preload(self.models[self.settings.main_model])
 
+    async def read_headers(self) -> None:
+        for model in list(self.models.values()):
+            await model.supervisor.read_header()
+
     def reconfigure(self, settings: Settings) -> None:
         """Only a model whose launch changed is replaced, once its requests have ended."""
         before, main_before = self.models, self.settings.main_model

@@ -55,6 +55,7 @@ class Reloader:
             return
         self._pool.config_error = None
         self._pool.reconfigure(settings)
+        await self._pool.read_headers()
         configure_logging(settings.log_format)
         log.info("The config was reloaded.")
 

@@ -102,7 +102,9 @@ class Service:
         shaped.adjustments = record.adjustments = record.adjustments | shaped.adjustments
         record.mode = shaped.mode
         if dialect.form is Form.CHAT:
-            await inline_images(shaped, self._pool.settings, has_projector=bool(profile.projector))
+            await inline_images(
+                shaped, self._pool.settings, call.size, has_projector=bool(profile.projector)
+            )
         return shaped
 
     async def _use_template(

@@ -8,6 +8,7 @@ from llama_gateway.errors import InvalidRequest
 from llama_gateway.shaping.shaped import Shaped
 
 _STARCODER = re.compile(r"<(fim_prefix|fim_suffix|fim_middle|file_sep|repo_name)>")
+_FIM_END = re.compile(r"fim[_-]middle\|?>\s*$")
 _FIM = ("fim_prefix", "fim_suffix", "fim_middle")
 
 
@@ -34,23 +35,30 @@ def translate_fim(shaped: Shaped, markers: frozenset[str]) -> None:
         return _STARCODER.sub(lambda match: own.get(match[1], match[0]), text)
 
     body["prompt"] = translated(prompt)
-    stops = [stop] if isinstance(stop := body.get("stop"), str) else stop
-    if isinstance(stops, list):
-        body["stop"] = [translated(stop) for stop in stops if isinstance(stop, str)]
+    body["stop"] = list(map(translated, _stops(shaped)))
     shaped.adjustments["fim-markers"] = "StarCoder's markers became the model's own."
 
 
-def close_thought(shaped: Shaped, traits: TemplateTraits) -> None:
+def keep_reasoning_out(shaped: Shaped, traits: TemplateTraits) -> None:
     """An edit prompt opens the assistant's turn with no thought in it, which invites one."""
-    prompt, opener, closed = (
-        shaped.body.get("prompt"),
-        traits.assistant_opener,
-        traits.closed_thought,
-    )
+    prompt, closed = shaped.body.get("prompt"), traits.closed_thought
     if not isinstance(prompt, str) or not closed.strip():
         return
-    before, found, answer = prompt.rpartition(opener)
+    opener, think_tag = traits.assistant_opener, closed.split()[0]
+    before, found, answer = prompt.rpartition(opener) if opener.strip() else ("", "", "")
     is_last_turn = found and opener.split()[0].partition(">")[0] not in answer
-    if is_last_turn and not answer.lstrip().startswith(closed.split()[0]):
+    is_edit = is_last_turn and not answer.lstrip().startswith(think_tag)
+    if is_edit:
         shaped.body["prompt"] = before + opener + closed + answer
         shaped.adjustments["thought-closed"] = "An empty thought keeps reasoning out of the text."
+    # Code that holds the tag must be copied as it is.
+    if (is_edit or _FIM_END.search(prompt[-32:])) and think_tag not in prompt:
+        shaped.body["stop"] = [*_stops(shaped), think_tag]
+        shaped.adjustments["thought-stops"] = "The text ends where the model would start to reason."
+
+
+def _stops(shaped: Shaped) -> list[str]:
+    given = shaped.body.get("stop")
+    return [
+        stop for stop in (given if isinstance(given, list) else [given]) if isinstance(stop, str)
+    ]

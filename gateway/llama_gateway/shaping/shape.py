@@ -8,7 +8,7 @@ from llama_gateway.dialects.wire import Json
 from llama_gateway.shaping.history import repair_history
 from llama_gateway.shaping.limits import apply_budget, apply_limit, apply_width, take_limit
 from llama_gateway.shaping.names import Target
-from llama_gateway.shaping.prompts import close_thought, translate_fim
+from llama_gateway.shaping.prompts import keep_reasoning_out, translate_fim
 from llama_gateway.shaping.sampling import apply_sampling, apply_template_kwargs
 from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.shaping.thinking import choose_mode
@@ -63,4 +63,4 @@ def _shape_prompt(shaped: Shaped, dialect: Dialect, target: Target, profile: Pro
         raise wrong(dialect.prompt_field, "a string, or an array of tokens, and not empty")
     shaped.mode = target.mode or "instruct"
     translate_fim(shaped, profile.header.code_markers if profile.header else frozenset())
-    close_thought(shaped, profile.traits)
+    keep_reasoning_out(shaped, profile.traits)
