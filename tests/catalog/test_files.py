@@ -64,7 +64,8 @@ def test_interrupted_download_never_passes_for_complete(tmp_path, hub):
     assert (result.returncode, "Traceback" in result.stderr) == (1, False)
     assert not list(tmp_path.glob("hub/**/*.gguf"))
     hub.cuts_downloads = False
-    assert pull(tmp_path, hub, "hf:maker/tiny").returncode == 0
+    result = pull(tmp_path, hub, "hf:maker/tiny")
+    assert (result.returncode, "tiny-Q4_K_M.gguf: 100% of" in result.stderr) == (0, True)
     (file,) = tmp_path.glob("hub/**/*.gguf")
     assert file.read_bytes() == Path(resources.model("mtp")).read_bytes()
 

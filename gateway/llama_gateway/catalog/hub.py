@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -80,6 +81,8 @@ def fetch(source: HubFile, *, projector: bool = False) -> list[Path]:
 def download(repo: str, names: Sequence[str], revision: str | None = None) -> list[Path]:
     import huggingface_hub as hub
 
+    from llama_gateway.catalog.progress import LoggedProgress
+
     with _hub_errors(repo):
         needed = sum(
             hub.get_hf_file_metadata(
@@ -92,7 +95,11 @@ def download(repo: str, names: Sequence[str], revision: str | None = None) -> li
         if needed:
             require_space(_hub_cache(), needed, "set HF_HOME to a folder on a larger disk")
             log.info("Downloading %.2f GB from %s into %s", needed / 1e9, repo, _hub_cache())
-        return [Path(hub.hf_hub_download(repo, name, revision=revision)) for name in names]
+        bar = None if sys.stderr.isatty() else LoggedProgress
+        return [
+            Path(hub.hf_hub_download(repo, name, revision=revision, tqdm_class=bar))
+            for name in names
+        ]
 
 
 def require_space(folder: Path, needed: int, remedy: str) -> None:
