@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from llama_gateway.catalog.fallback import fetch_fallback
 from llama_gateway.config.loading import ConfigSource
 from llama_gateway.config.recipes import recipes
 from tests.support import resources
@@ -69,6 +70,16 @@ def test_published_line_serves_on_an_older_build(start, name):
     assert "serves without drafting" in gateway.log
     prefilled = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "Hello from"}]
     assert gateway.say(model="default:thinking", messages=prefilled) == GREETING
+
+
+@pytest.mark.timeout(900)
+def test_build_with_neither_fit_nor_mtp_serves_a_real_model(start):
+    flags = [fetch_fallback() if word.endswith(".gguf") else word for word in words("C")]
+    gateway = start(
+        None, "--", *flags, "-t", "1", LLAMA_GATEWAY_ENGINE=resources.engine(resources.WITHOUT_FIT)
+    )
+    assert "Paris" in gateway.say("What is the capital of France?", temperature=0, max_tokens=12)
+    assert "This build has no --fit" in gateway.log
 
 
 @pytest.mark.parametrize("name", ["C", "E"])

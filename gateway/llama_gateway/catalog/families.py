@@ -11,7 +11,6 @@ from llama_gateway.config.settings import Mode
 
 class Family(BaseModel, frozen=True):
     name: str = "unknown"
-    architectures: tuple[str, ...] = ()
     efforts: tuple[str, ...] = ()
     modes: dict[str, Mode] = {}
 
@@ -19,6 +18,6 @@ class Family(BaseModel, frozen=True):
 @cache
 def family_of(architecture: str) -> Family:
     for name, keys in Document.read(Path(__file__).with_suffix(".yaml")).values().items():
-        if architecture in keys["architectures"]:
+        if architecture in keys.pop("architectures"):
             return Family(name=name, **keys)
     return Family()

@@ -1,5 +1,6 @@
 """Download progress for a log, such as systemd's or Docker's, where a bar would not show."""
 
+import io
 import logging
 from typing import Any
 
@@ -14,7 +15,7 @@ class LoggedProgress(tqdm):  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
         self._steps_told = 0
         known = {key: options[key] for key in ("total", "initial", "desc") if key in options}
-        super().__init__(**known, mininterval=0, miniters=1)
+        super().__init__(**known, file=io.StringIO(), mininterval=0, miniters=1)
 
     def display(self, *_: object, **__: object) -> None:
         if (self.total or 0) > _WORTH_REPORTING and (

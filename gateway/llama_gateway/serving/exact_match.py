@@ -51,10 +51,10 @@ def avoid(instance: Instance, request: Json, adjustments: dict[str, str]) -> Jso
     return bypass_cache(request, adjustments)
 
 
-def has_struck(instance: Instance, first_chunk: Json, *, has_prefill: bool) -> bool:
+def has_struck(instance: Instance, first_chunks: list[Json], *, has_prefill: bool) -> bool:
     """One token left to read shows a match, unless this carries on the reply just before it."""
     left_behind, instance.last_reply_length = instance.last_reply_length, 0
-    progress = first_chunk.get("prompt_progress")
+    progress = first_chunks[0].get("prompt_progress") if first_chunks else None
     if not progress or not _applies(instance.plan):
         return False
     carries_on = has_prefill and progress["cache"] == left_behind

@@ -16,8 +16,8 @@ from llama_gateway.serving.budget import budget_after_prefill, fit_budget
 from llama_gateway.serving.call import Call
 from llama_gateway.serving.images import media_parts
 from llama_gateway.serving.lease import Lease
-from llama_gateway.serving.relay import Job
-from llama_gateway.serving.resuming import Resumer, clear_the_way
+from llama_gateway.serving.relay import Job, Paused
+from llama_gateway.serving.resuming import Resumer
 from llama_gateway.serving.transcript import Transcript
 from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.shaping.tools import outline_tools
@@ -41,30 +41,31 @@ class Generation(Job):
         self._call, self._dialect, self._name = call, dialect, name
         self._shaped, self._lease = shaped, lease
         self._streamed = bool(shaped.body.get("stream"))
-        self._is_fitted = self._was_paused = False
+        self._is_fitted = False
         self._start_over()
 
     def can_retry(self, instance: Instance) -> bool:
-        if not self._transcript.has_output or self._can_continue(instance):
+        resumer = self._resumer
+        if not self._transcript.has_output or (resumer and resumer.can_continue(instance)):
             return True
         if not self._streamed:
             self._start_over()
         return not self._streamed
 
-    async def attempt(self, instance: Instance) -> bool:
+    async def attempt(self, instance: Instance) -> None:
         if not self._is_fitted:
             await fit_budget(self._shaped, instance, has_images=self.has_images)
             self._is_fitted = True
-        if self._was_paused:
-            self._was_paused = False
-            await clear_the_way(instance)
         try:
-            return await self._run(instance)
+            await self._run(instance)
         except EngineRefusal as refusal:
-            is_schema_fault = _SCHEMA_FAULT.search(str(refusal))
-            if is_schema_fault and not self._transcript.has_output and outline_tools(self._shaped):
-                return await self._run(instance)
-            raise
+            is_schema_fault = _SCHEMA_FAULT.search(str(refusal)) and not self._transcript.has_output
+            if not (is_schema_fault and outline_tools(self._shaped)):
+                raise
+            await self._run(instance)
+        if self._is_chat and not self.has_images:
+            tokens, has_call = self._call.record.tokens["prompt"], self._transcript.has_tool_call
+            self._lease.model.warm_cache.note(self._shaped.body, tokens, awaits_tool=has_call)
 
     def _start_over(self) -> None:
         self._transcript = Transcript(self._dialect.form)
@@ -72,23 +73,11 @@ class Generation(Job):
         writer = self._dialect.writer(self._call.request, self._name)
         self._call.reply.begin(writer, streamed=self._streamed)
 
-    def _can_continue(self, instance: Instance) -> bool:
-        return bool(self._resumer and self._resumer.can_continue(instance))
-
-    async def _run(self, instance: Instance) -> bool:
-        transcript, request = self._transcript, self._shaped.body
-        if self._is_chat:
-            if not self._resumer:
-                self._resumer = Resumer(self._shaped, transcript, instance)
-                await self._echo_prefill()
-            self._resumer.begin_run()
-            request = await budget_after_prefill(self._resumer.next_request(), instance)
-        if not instance.plan.draft:
-            request = exact_match.avoid(instance, request, self._shaped.adjustments)
+    async def _run(self, instance: Instance) -> None:
+        transcript, request = self._transcript, await self._next_request(instance)
         transcript.begin_run()
         try:
-            if not await self._stream(instance, request):
-                return False
+            await self._stream(instance, request)
         except EngineLost:
             if not (self._resumer and self.width == 1 and self._resumer.is_complete()):
                 raise
@@ -98,24 +87,31 @@ class Generation(Job):
             self._lease.on_pause_request = None
             self._call.record.timings = transcript.timings
             exact_match.remember(instance, request, transcript.run_tokens, transcript.progress)
-        if self._is_chat and not self.has_images:
-            tokens, awaits_tool = self._call.record.tokens["prompt"], transcript.has_tool_call
-            self._lease.model.warm_cache.note(self._shaped.body, tokens, awaits_tool=awaits_tool)
-        return True
 
-    async def _stream(self, instance: Instance, request: Json) -> bool:
+    async def _next_request(self, instance: Instance) -> Json:
+        request = self._shaped.body
+        if self._is_chat:
+            if not self._resumer:
+                self._resumer = Resumer(self._shaped, self._transcript, instance)
+                await self._echo_prefill()
+            await self._resumer.begin_run(instance)
+            request = await budget_after_prefill(self._resumer.next_request(), instance)
+        if instance.plan.draft:  # Then a match does not abort, and the stream will show it.
+            return request
+        return exact_match.avoid(instance, request, self._shaped.adjustments)
+
+    async def _stream(self, instance: Instance, request: Json) -> None:
         path, lease, transcript = self._dialect.engine_path, self._lease, self._transcript
         resumer = self._resumer if lease.may_be_paused else None
         with await instance.link.stream(path, request | _STREAM_FIELDS) as stream:
+            chunks = await stream.read()
+            if exact_match.has_struck(instance, chunks, has_prefill=bool(self._shaped.prefill)):
+                stream.close()
+                afresh = exact_match.bypass_cache(request, self._shaped.adjustments)
+                return await self._stream(instance, afresh)
             # In a prefill nothing arrives for a whole batch, so the pause cannot wait for it.
             lease.on_pause_request = lambda: None if transcript.run_tokens else stream.close()
-            while chunks := await stream.read():
-                if not transcript.progress and exact_match.has_struck(
-                    instance, chunks[0], has_prefill=bool(self._shaped.prefill)
-                ):
-                    stream.close()
-                    request = exact_match.bypass_cache(request, self._shaped.adjustments)
-                    return await self._stream(instance, request)
+            while chunks:
                 was_in_prefill = not transcript.run_tokens
                 await self._deliver(chunks)
                 if resumer and (was_in_prefill or lease.has_rivals):
@@ -123,16 +119,15 @@ class Generation(Job):
                     # Text that ends in whitespace would be tokenized differently when sent back.
                     if lease.asked_to_pause and transcript.last_piece.strip():
                         await self._cut(stream, exact_match.tokens_to_discard(instance.plan))
+                chunks = await stream.read()
             if stream.was_closed and resumer:
                 resumer.note_pause()
-                self._was_paused = True
-                self._call.record.pauses += 1
-                return False
+                raise Paused
         if not transcript.is_finished or not transcript.has_usage:
             raise EngineLost
         if transcript.progress:
             instance.last_reply_length = transcript.progress["total"] + transcript.run_tokens - 1
-        return True
+        return None
 
     async def _cut(self, stream: EventStream, discard: int) -> None:
         """Close the stream, unless the reply ends within the tokens that would be discarded."""
@@ -165,14 +160,9 @@ class Generation(Job):
 
     async def _echo_prefill(self) -> None:
         """As the engine does in its own unstreamed replies."""
-        if (
-            (prefill := self._shaped.prefill)
-            and self._dialect.is_engines_own
-            and not self._streamed
-        ):
-            delta = {
-                key: prefill[key] for key in ("content", "reasoning_content") if prefill.get(key)
-            }
+        prefill = self._shaped.prefill
+        if prefill and self._dialect.is_engines_own and not self._streamed:
+            delta = {k: prefill[k] for k in ("content", "reasoning_content") if prefill.get(k)}
             choices = [{"index": index, "delta": delta} for index in range(self.width)]
             await self._call.reply.put([{"choices": choices}])
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llama_gateway.dialects.errors import translate_refusal
 from llama_gateway.engine.failures import Cause, Failure
@@ -17,14 +17,22 @@ _BLAME = {Cause.MTP: 2, Cause.OUT_OF_VRAM: 2, Cause.OUT_OF_RAM: 2}
 _FULL_BLAME = 5
 
 
+class Paused(Exception):
+    """An attempt gave way to a more urgent request."""
+
+
+class _Loss(NamedTuple):
+    failure: Failure
+    blame: int
+
+
 class Job(ABC):
     width = 0
     prompt_field = "input"
     has_images = False
 
     @abstractmethod
-    async def attempt(self, instance: Instance) -> bool:
-        """True when done, and False when paused."""
+    async def attempt(self, instance: Instance) -> None: ...
 
     def can_retry(self, instance: Instance) -> bool:
         return True
@@ -38,45 +46,54 @@ class Errand(Job):
         self.width = width
         self.answer: Any = None
 
-    async def attempt(self, instance: Instance) -> bool:
+    async def attempt(self, instance: Instance) -> None:
         self.answer = await self._run(instance)
-        return True
 
 
 async def relay(job: Job, lease: Lease, record: RequestRecord) -> None:
     instance = await lease.acquire(job.width)
     record.queue_wait = record.elapsed()
     blame = 0
-    while (outcome := await _attempt(job, instance)) is not True:
-        if outcome is False:
+    while True:
+        try:
+            loss = await _attempt(job, instance)
+        except Paused:
+            record.pauses += 1
             instance = await lease.resume_later()
             continue
-        failure, reached = outcome
-        blame += _BLAME.get(failure.cause, _FULL_BLAME) if reached else 0
-        if blame >= _MOST_BLAME or not job.can_retry(instance):
-            what = (
-                "twice on this request" if blame >= _MOST_BLAME else "where the reply cannot go on"
-            )
-            code = "engine_stalled" if failure.cause is Cause.STALL else "engine_crashed"
-            raise EngineFault(f"The engine failed {what}. {failure.summary}", code=code)
+        if not loss:
+            instance.has_served = True
+            return
+        blame += loss.blame
+        if blame >= _MOST_BLAME:
+            raise _fault("more than once on this request", loss.failure)
+        if not job.can_retry(instance):
+            raise _fault("where the reply cannot go on", loss.failure)
         instance = await lease.retry_alone()
-    instance.has_served = True
 
 
-async def _attempt(job: Job, instance: Instance) -> bool | tuple[Failure, bool]:
-    """The job's own outcome, or why the engine was lost and whether the job had reached it."""
+async def _attempt(job: Job, instance: Instance) -> _Loss | None:
+    """None when the job is done."""
     if not instance.is_alive:
-        return await instance.ended(), False
+        return _Loss(await instance.ended(), 0)
     instance.images_in_flight += job.has_images
     try:
-        return await job.attempt(instance)
+        await job.attempt(instance)
+        return None
     except EngineLost as lost:
         failure = await instance.lost()
-        return failure, lost.reached or instance.is_alive
+        if not lost.reached and not instance.is_alive:
+            return _Loss(failure, 0)
     except EngineRefusal as refusal:
         error = translate_refusal(refusal, instance.context, job.prompt_field)
-        if isinstance(error, EngineFault) and await instance.check_for_broken_backend():
-            return await instance.ended(), True
-        raise error from None
+        if not (isinstance(error, EngineFault) and await instance.check_for_broken_backend()):
+            raise error from None
+        failure = await instance.ended()
     finally:
         instance.images_in_flight -= job.has_images
+    return _Loss(failure, _BLAME.get(failure.cause, _FULL_BLAME))
+
+
+def _fault(when: str, failure: Failure) -> EngineFault:
+    code = "engine_stalled" if failure.cause is Cause.STALL else "engine_crashed"
+    return EngineFault(f"The engine failed {when}. {failure.summary}", code=code)

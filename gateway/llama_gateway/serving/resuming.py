@@ -29,12 +29,16 @@ class Resumer:
         self._furthest_read: int | None = None
         """How far the prefill got before a pause; None until there has been one."""
         self._run_began = self._protected_until = 0.0
+        self._was_paused = False
 
-    def begin_run(self) -> None:
+    async def begin_run(self, instance: Instance) -> None:
+        if self._was_paused:
+            self._was_paused = False
+            await _clear_the_way(instance)
         self._run_began, self._protected_until = time.monotonic(), 0
 
     def note_pause(self) -> None:
-        progress = self._transcript.progress or {}
+        self._was_paused, progress = True, self._transcript.progress or {}
         self._furthest_read = max(self._furthest_read or 0, progress.get("processed", 0))
 
     def can_continue(self, instance: Instance) -> bool:
@@ -94,7 +98,7 @@ class Resumer:
         return body
 
 
-async def clear_the_way(instance: Instance) -> None:
+async def _clear_the_way(instance: Instance) -> None:
     """Without this, a paused reply that starts like the urgent one is read again.
 
     The engine looks in its prompt cache only if the slot holds mostly something else.

@@ -30,7 +30,7 @@ class WholeGeneration(Job):
             body.get(f) for f in ("logprobs", "n_probs", "response_fields")
         )
 
-    async def attempt(self, instance: Instance) -> bool:
+    async def attempt(self, instance: Instance) -> None:
         shaped, record = self._shaped, self._call.record
         await fit_budget(shaped, instance, has_images=self.has_images)
         request = exact_match.avoid(instance, shaped.body, shaped.adjustments)
@@ -44,4 +44,3 @@ class WholeGeneration(Job):
             instance.unstreamed_in_flight -= 1
             exact_match.remember(instance, request, record.tokens["generated"], None)
         await self._call.reply.send_json(reply)
-        return True
