@@ -1,6 +1,7 @@
 """The main job: the official client, the gateway and the real engine."""
 
 import re
+import shutil
 import subprocess
 
 import openai
@@ -154,6 +155,7 @@ def test_assembled_reply_equals_the_engines_own(pair, path, fields):
     assert comparable(ours) == comparable(theirs)
 
 
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
 def test_printed_curl_line_works(gateway):
     line = re.search(r"curl .*", gateway.log)[0]
     assert "content-type" not in line.lower()

@@ -57,6 +57,15 @@ def test_tool_loop_survives_unloads_with_and_without_use_between(serve, tmp_path
     assert (len(files(tmp_path)), gateway.status()["restarts"]) == (1, 0)
 
 
+def test_same_request_again_is_a_hit_and_is_not_saved_twice(serve):
+    gateway = serve()
+    reused = []
+    for _ in range(3):
+        reused.append(gateway.chat(LONG)["timings"]["cache_n"] > 2500)
+        reload(gateway)
+    assert (reused, gateway.log.count("saved a conversation")) == ([False, True, True], 1)
+
+
 def test_each_slot_keeps_a_conversation(serve):
     gateway, histories = serve({"slots": 2}), {"a": [], "b": []}
     for letter, history in histories.items():

@@ -49,6 +49,9 @@ class _Conversation:
     def continues(self, file: SlotFile) -> bool:
         return fingerprint(self.messages[: file.messages]) == file.conversation
 
+    def equals(self, file: SlotFile) -> bool:
+        return len(self.messages) == file.messages and self.continues(file)
+
 
 def _worth(item: _Conversation | SlotFile) -> float:
     return float(item.tokens * 0.5 ** (max(time.time() - item.used, 0) / _HALF_LIFE))
@@ -106,16 +109,17 @@ class WarmCache:
             return
         key = self._key(instance.plan)
         try:
-            older = [
-                f for f in self._folder.files(key) if not any(c.continues(f) for c in conversations)
-            ]
+            files = self._folder.files(key)
+            # Reading one that is saved already could be an exact match with its restored copy.
+            conversations = [c for c in conversations if not any(map(c.equals, files))]
+            older = [file for file in files if not any(c.continues(file) for c in conversations)]
             candidates: list[_Conversation | SlotFile] = [*conversations, *older]
             best = sorted(candidates, key=_worth, reverse=True)[: self._slots]
             async with asyncio.timeout(_SAVE_TIME):
                 kept = [
                     x if isinstance(x, SlotFile) else await self._save(instance, x) for x in best
                 ]
-            for file in self._folder.files(key):
+            for file in files:
                 if file.path not in [other.path for other in kept]:
                     file.remove()
         except TimeoutError:
