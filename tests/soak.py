@@ -231,9 +231,9 @@ def main(total=10_000, faults=100):
         print(f"memory: {warm_memory / 2**20:.1f} MiB warm, {memory / 2**20:.1f} MiB at the end")
         print(f"time: {time.monotonic() - began:.0f} s")
         assert soak.outcomes["kills"] + soak.outcomes["freezes"] == faults
-        assert gateway.metric("gateway_engine_restarts_total", reason="crash") == 0, (
-            "an engine died by itself"
-        )
+        assert gateway.metric("gateway_engine_restarts_total", reason="crash") == 0, [
+            line for line in gateway.log.splitlines() if "Restarting" in line and "KILL" not in line
+        ]
         assert handles == warm_handles, f"files and threads: {warm_handles}, then {handles}"
         assert memory <= 1.1 * warm_memory
         assert "Traceback" not in gateway.log, gateway.log[gateway.log.find("Traceback") - 300 :][

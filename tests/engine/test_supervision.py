@@ -165,6 +165,12 @@ def test_exact_cache_match_neither_aborts_nor_answers_from_anothers_state(serve,
     assert gateway.status()["restarts"] == 0
 
 
+def test_exact_cache_match_from_several_clients_at_once(serve, background):
+    gateway = serve({"mtp": "off", "slots": 2})
+    answers = [background(gateway.say, "again", max_tokens=1) for _ in range(100)]
+    assert ({answer.result() for answer in answers}, gateway.status()["restarts"]) == ({"Hello"}, 0)
+
+
 def test_continuing_a_cut_reply_is_no_exact_match(gateway):
     history = user("[loop]" + "c" * 100)
     history.append(gateway.chat(messages=history, max_tokens=2)["choices"][0]["message"])

@@ -34,8 +34,8 @@ class Instance:
         self.images_in_flight = 0
         self.unstreamed_in_flight = 0
         self.has_served = False
-        self.exact_matches: deque[str] = deque(maxlen=256)
-        """Prompts that the engine's cache may hold with nothing after them."""
+        self.exact_matches: dict[str, None] = {}
+        """Prompts that the engine's cache may hold with nothing after them, oldest first."""
         self.last_reply_length = 0
         """The tokens that the last run left in that cache, if it ran to its end."""
         self._log = log

@@ -13,6 +13,7 @@ from llama_gateway.engine.instance import Instance
 from llama_gateway.engine.plan import Plan
 from llama_gateway.state import fingerprint
 
+_MOST_MARKS = 1024
 _PROMPT_FIELDS = ("messages", "tools", "prompt", "input_prefix", "input_suffix", "input_extra")
 
 
@@ -40,15 +41,28 @@ def may_result(plan: Plan, generated: int, progress: Json | None) -> bool:
 
 def remember(instance: Instance, request: Json, generated: int, progress: Json | None) -> None:
     if may_result(instance.plan, generated, progress):
-        instance.exact_matches.append(_key(request))
+        _mark(instance, _key(request))
+    elif request.get("cache_prompt") is False and instance.plan.model.slots == 1:
+        # It has written over the match. With several slots there may be another copy.
+        instance.exact_matches.pop(_key(request), None)
 
 
 def avoid(instance: Instance, request: Json, adjustments: dict[str, str]) -> Json:
     """For when a match could not be undone: the engine would abort, or shows no progress."""
-    if not instance.exact_matches or (key := _key(request)) not in instance.exact_matches:
+    ends_at_once = request.get("max_tokens", 2) < 2 and _applies(instance.plan)
+    if not instance.exact_matches and not ends_at_once:
         return request
-    instance.exact_matches.remove(key)
-    return bypass_cache(request, adjustments)
+    is_marked = (key := _key(request)) in instance.exact_matches
+    if ends_at_once:  # Now, since its twin could be sent before its end is seen here.
+        _mark(instance, key)
+    return bypass_cache(request, adjustments) if is_marked else request
+
+
+def _mark(instance: Instance, key: str) -> None:
+    marks = instance.exact_matches
+    marks[key] = marks.pop(key, None)
+    if len(marks) > _MOST_MARKS:
+        del marks[next(iter(marks))]
 
 
 def has_struck(instance: Instance, first_chunks: list[Json], *, has_prefill: bool) -> bool:
