@@ -169,7 +169,7 @@ async def decode_speed(session, folder, start):
     }
     body = request(max_tokens=64, temperature=0, ignore_eos=True, stream=True)
     speeds = {name: [] for name in servers}
-    for turn in range(12):
+    for turn in range(40):
         for name, server in list(servers.items())[:: 1 if turn % 2 else -1]:
             timings = (await call(session, server, body))[1]["timings"]
             assert timings["predicted_n"] == 64
