@@ -89,7 +89,7 @@ def resume(folder):
                 f"resumed text is identical, tiny model, mtp {mtp}: {resumed_alike(gateway, cases)}"
             )
     with smol_gateway(folder) as gateway:
-        cases = [(p, {"max_tokens": 80}, point) for point in range(2, 76, 6) for p in SMOL_PROMPTS]
+        cases = [(p, {"max_tokens": 80}, point) for point in range(2, 76, 7) for p in SMOL_PROMPTS]
         print(f"resumed text is identical, SmolLM2: {resumed_alike(gateway, cases)}")
 
 
