@@ -24,6 +24,7 @@ from tests.support.samples import tool
 CLIENTS = 32
 HANG_SECONDS = 180
 REQUESTS_PER_RELOAD = 250
+FEWEST_TO_WARM_UP = 300  # Both chat models have served by then, and there has been a reload.
 # What a kill may do to a request that cannot be carried on.
 EXCUSED = ("engine_crashed", "engine_stalled")
 
@@ -130,6 +131,16 @@ class Soak:
         self.random, self.outcomes, self.children = random.Random(1), Counter(), set()
         self.sent = 0
 
+    @property
+    def faults_due(self):
+        """Spread evenly over the first nine tenths of the requests."""
+        planned = min(self.faults, int(self.faults * self.sent / (0.9 * self.total)))
+        return planned - self.outcomes["kills"] - self.outcomes["freezes"]
+
+    def goes_on(self, goal):
+        """A fault needs a busy engine, so requests go on for a while if one is overdue."""
+        return self.sent < (1.5 * goal if self.faults_due else goal)
+
     async def run_until(self, goal):
         requests = Requests(self.gateway)
         async with requests.openai, requests.anthropic, asyncio.TaskGroup() as group:
@@ -138,7 +149,7 @@ class Soak:
                 group.create_task(self.client(requests, goal))
 
     async def client(self, requests, goal):
-        while self.sent < goal:
+        while self.goes_on(goal):
             self.sent += 1
             (kind,) = self.random.choices(list(MIX), list(MIX.values()))
             # Mostly one model for a while and then the other, as people work.
@@ -161,15 +172,12 @@ class Soak:
                 self.outcomes["error raised by the SDK"] += 1
 
     async def interfere(self, goal):
-        while self.sent < goal:
+        while self.goes_on(goal):
             await asyncio.sleep(0.05)
             if self.outcomes["reloads"] < self.sent // REQUESTS_PER_RELOAD:
                 self.outcomes["reloads"] += 1
                 self.gateway.write_config(config(self.outcomes["reloads"]))
-            if (
-                self.outcomes["kills"] + self.outcomes["freezes"]
-                < 1.05 * self.faults * self.sent / self.total - 1
-            ):
+            if self.faults_due:
                 await asyncio.to_thread(self.strike)
 
     def strike(self):
@@ -179,10 +187,7 @@ class Soak:
         } - self.children
         with suppress(psutil.NoSuchProcess):
             for child in self.process.children():
-                if (
-                    child.pid in fresh
-                    and self.outcomes["kills"] + self.outcomes["freezes"] < self.faults
-                ):
+                if child.pid in fresh:
                     kind = self.random.choice(["kills", "kills", "freezes"])
                     child.send_signal(signal.SIGKILL if kind == "kills" else signal.SIGSTOP)
                     self.children.add(child.pid)
@@ -217,7 +222,7 @@ def main(total=10_000, faults=100):
     ):
         soak = Soak(gateway, total, faults)
         try:
-            asyncio.run(soak.run_until(total // 5))
+            asyncio.run(soak.run_until(max(total // 5, FEWEST_TO_WARM_UP)))
             warm_memory, warm_handles = soak.at_rest()
             asyncio.run(soak.run_until(total))
             memory, handles = soak.at_rest()
