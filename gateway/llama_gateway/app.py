@@ -29,6 +29,13 @@ log = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.closing = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        await self.closing.wait()  # uvicorn's wakes ten times a second, on the engine's cores.
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # uvicorn would close the port at once, and /ready must answer while draining.
@@ -92,7 +99,7 @@ class _Gateway:
         working.cancel()
         stopping.cancel()
         await self._shut_down()
-        self._server.should_exit = True
+        self._server.closing.set()
         await serving
         if working.done() and not working.cancelled():
             working.result()

@@ -194,6 +194,18 @@ def test_request_that_never_arrives_is_ended(locked, sent):
     assert answer.startswith(b"HTTP/1.1 408") and b"limits.request_time" in answer
 
 
+def test_slow_head_is_ended_on_a_connection_that_has_served(locked):
+    with connect(locked) as connection, connection.makefile("rb") as reply:
+        connection.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+        assert reply.readline().startswith(b"HTTP/1.1 200")
+        connection.sendall(b"GET /health HTTP/1.1\r\nHo")
+        assert b"HTTP/1.1 408" in reply.read()
+
+
+def test_body_larger_than_a_sockets_buffer_arrives_whole(gateway):
+    assert gateway.say(padding="x" * 9_000_000) == GREETING
+
+
 def test_client_that_stops_reading_loses_its_slot(serve):
     gateway = serve({"context": 262144, "mtp": "off"}, limits={"reader_stall": 1})
     body = orjson.dumps(

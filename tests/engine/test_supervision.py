@@ -96,7 +96,9 @@ def test_start_that_cannot_succeed_fails_with_cause_and_last_lines(start):
     assert (response.status_code, response.headers["retry-after"]) == (503, "5")
     message = response.json()["error"]["message"]
     assert "does not know the architecture 'qwen35moe_mtp'. Update" in message
-    assert "exiting due to model loading error" in message
+    # The engine does not flush its log at exit, so which lines come last varies.
+    last_lines = gateway.http.get("/admin/models/tiny/logs").json()["lines"][-3:]
+    assert message.endswith("".join(f"\n  {line}" for line in last_lines)) and len(last_lines) == 3
     assert (gateway.status()["state"], gateway.status()["restarts"]) == ("failed", 0)
     assert gateway.http.get("/ready").status_code == 503
 
@@ -175,3 +177,11 @@ def test_continuing_a_cut_reply_is_no_exact_match(gateway):
     history = user("[loop]" + "c" * 100)
     history.append(gateway.chat(messages=history, max_tokens=2)["choices"][0]["message"])
     assert gateway.chat(messages=history, max_tokens=2)["timings"]["cache_n"] > 100
+
+
+@pytest.mark.parametrize("fields", [{}, {"logprobs": True}], ids=["streamed", "whole"])
+def test_refused_request_does_not_cost_its_retry_the_cache(serve, fields):
+    gateway, prompt = serve({"mtp": "off"}), "c" * 300
+    gateway.say(prompt)
+    assert gateway.post(prompt, dry_penalty_last_n=-5, **fields).status_code == 400
+    assert gateway.chat(prompt, **fields)["timings"]["cache_n"] > 250

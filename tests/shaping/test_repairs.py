@@ -21,7 +21,7 @@ traits = st.builds(TemplateTraits, *[st.booleans()] * 4)
 
 
 def rewritten(history, demands):
-    return rewrite([clean_message(message, "", {}) for message in history], demands, {})
+    return rewrite([clean_message(message, 0, {}) for message in history], demands, {})
 
 
 @given(histories(), histories(), traits)

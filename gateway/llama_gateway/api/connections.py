@@ -20,6 +20,7 @@ class _GuardedProtocol(HttpToolsProtocol):
     _head_timer: asyncio.TimerHandle | None = None
     _write_timer: asyncio.TimerHandle | None = None
     _head_bytes = 0
+    _is_in_head = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -27,17 +28,19 @@ class _GuardedProtocol(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self._await_head()
+        self._is_in_head = True
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
+        if self._is_in_head:  # Most heads come in one read, and need no timer.
+            self._await_head()
         self._head_bytes = self._head_bytes + len(data) if self._head_timer else 0
         if self._head_bytes > _LARGEST_HEAD:
             self._refuse(431, f"The request's headers are over {_LARGEST_HEAD} bytes.")
 
     def on_headers_complete(self) -> None:
         _cancel(self._head_timer)
-        self._head_timer = None
+        self._head_timer, self._is_in_head = None, False
         super().on_headers_complete()
 
     def pause_writing(self) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import lru_cache
 
 from starlette.responses import JSONResponse, Response
@@ -42,10 +42,10 @@ class Guard:
         scope["header_map"], scope["request_id"] = headers, request_id.decode()
         added = [(b"x-request-id", request_id)]
 
-        async def send_with_headers(message: Message) -> None:
+        def send_with_headers(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *added]
-            await send(message)
+            return send(message)
 
         app = self._app
         try:

@@ -34,7 +34,7 @@ class EventParser:
     def feed(self, data: bytes) -> list[Json]:
         *lines, self._unfinished = (self._unfinished + data).split(b"\n")
         events = []
-        for line in lines:
+        for line in filter(None, lines):
             if line.startswith(b"data:"):
                 if line.startswith((b"data: [DONE]", b"data:[DONE]")):
                     self.done = True

@@ -6,6 +6,7 @@ engine closes one that has streamed, and an idle one holds one of its threads.
 """
 
 import asyncio
+import socket
 
 import httptools
 
@@ -13,6 +14,7 @@ from llama_gateway.engine.endpoint import Endpoint
 from llama_gateway.errors import EngineLost
 
 _MOST_BUFFERED = 256 * 1024
+_SEND_BUFFER = 1024**2
 
 
 class Exchange(asyncio.Protocol):
@@ -29,17 +31,16 @@ class Exchange(asyncio.Protocol):
 
     async def begin(self, endpoint: Endpoint, path: str, body: bytes | None) -> None:
         """Send the request, and wait for the status."""
-        loop = self._loop
+        request = [memoryview(_head(endpoint, path, body)), memoryview(body or b"")]
         try:
             if endpoint.socket_path:
-                transport, _ = await loop.create_unix_connection(lambda: self, endpoint.socket_path)
+                started, request = _start_sending(endpoint.socket_path, request)
+                connecting = self._loop.create_unix_connection(lambda: self, sock=started)
             else:
-                transport, _ = await loop.create_connection(
-                    lambda: self, "127.0.0.1", endpoint.port
-                )
-            self._transport = transport
-            if not transport.is_closing():
-                transport.writelines([_head(endpoint, path, body), body or b""])
+                connecting = self._loop.create_connection(lambda: self, "127.0.0.1", endpoint.port)
+            self._transport = transport = (await connecting)[0]
+            if request and not transport.is_closing():
+                transport.writelines(request)
             while not self.status:
                 await self._next_arrival()
         except OSError:
@@ -113,6 +114,21 @@ class Exchange(asyncio.Protocol):
     def _wake(self) -> None:
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
+
+
+def _start_sending(path: str, pieces: list[memoryview]) -> tuple[socket.socket, list[memoryview]]:
+    """The engine can begin while the loop still takes the socket over. Gives what is left."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.setblocking(False)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+        connection.connect(path)
+        sent = connection.sendmsg(pieces)
+    except OSError:
+        connection.close()
+        raise
+    head, body = pieces
+    return connection, [rest for rest in (head[sent:], body[max(sent - len(head), 0) :]) if rest]
 
 
 def _head(endpoint: Endpoint, path: str, body: bytes | None) -> bytes:

@@ -10,7 +10,7 @@ from llama_gateway.shaping.shaped import Shaped
 _TEMPLATE_ALLOWANCE = 512
 
 
-async def fit_budget(shaped: Shaped, instance: Instance, *, has_images: bool) -> None:
+async def fit_budget(shaped: Shaped, instance: Instance) -> None:
     """Keep room for the answer where the context, and not the limit, would end the reply."""
     if not shaped.thinking or shaped.has_own_budget:
         return
@@ -20,7 +20,7 @@ async def fit_budget(shaped: Shaped, instance: Instance, *, has_images: bool) ->
     if shaped.limit is None or prompt + shaped.limit > context:
         if prompt > context // 8:
             prompt = len(await instance.link.tokenize(await instance.link.render(body)))
-            prompt += context // 8 if has_images else 0
+            prompt += context // 8 if shaped.has_images else 0
         budget = budget_within(context - prompt)
         if budget < body.get(BUDGET_FIELD, context):
             set_budget(shaped, budget, "Thinking stops early enough for the answer to fit.")

@@ -7,10 +7,14 @@ The cache holds all but the last token generated. So a match follows a run that 
 token, or a cut after which the engine made exactly one more.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 from llama_gateway.config.flags import number_of
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.instance import Instance
 from llama_gateway.engine.plan import Plan
+from llama_gateway.errors import EngineRefusal
 from llama_gateway.state import fingerprint
 
 _MOST_MARKS = 1024
@@ -39,7 +43,23 @@ def may_result(plan: Plan, generated: int, progress: Json | None) -> bool:
     return not progress or progress["total"] - progress["processed"] <= overrun
 
 
-def remember(instance: Instance, request: Json, generated: int, progress: Json | None) -> None:
+@contextmanager
+def remembering(
+    instance: Instance, request: Json, outcome: Callable[[], tuple[int, Json | None]]
+) -> Iterator[None]:
+    """Around a run. `outcome` gives the tokens that it generated, and its prefill's progress."""
+    touched_cache = True
+    try:
+        yield
+    except EngineRefusal as refusal:
+        touched_cache = refusal.status != 400
+        raise
+    finally:
+        if touched_cache:
+            _remember(instance, request, *outcome())
+
+
+def _remember(instance: Instance, request: Json, generated: int, progress: Json | None) -> None:
     if may_result(instance.plan, generated, progress):
         _mark(instance, _key(request))
     elif request.get("cache_prompt") is False and instance.plan.model.slots == 1:

@@ -4,6 +4,7 @@ The engine is asked for a stream even when the client is not: it notices a close
 reliably only then, and only a stream shows progress.
 """
 
+import asyncio
 import re
 
 from llama_gateway.dialects.base import Dialect, Form
@@ -14,7 +15,6 @@ from llama_gateway.errors import EngineLost, EngineRefusal
 from llama_gateway.serving import exact_match
 from llama_gateway.serving.budget import budget_after_prefill, fit_budget
 from llama_gateway.serving.call import Call
-from llama_gateway.serving.images import media_parts
 from llama_gateway.serving.lease import Lease
 from llama_gateway.serving.relay import Job, Paused
 from llama_gateway.serving.resuming import Resumer
@@ -37,7 +37,7 @@ class Generation(Job):
     ) -> None:
         self.width, self.prompt_field = shaped.width, dialect.prompt_field
         self._is_chat = dialect.form is Form.CHAT
-        self.has_images = self._is_chat and any(media_parts(shaped.body))
+        self.has_images = shaped.has_images
         self._call, self._dialect, self._name = call, dialect, name
         self._shaped, self._lease = shaped, lease
         self._streamed = bool(shaped.body.get("stream"))
@@ -54,7 +54,7 @@ class Generation(Job):
 
     async def attempt(self, instance: Instance) -> None:
         if not self._is_fitted:
-            await fit_budget(self._shaped, instance, has_images=self.has_images)
+            await fit_budget(self._shaped, instance)
             self._is_fitted = True
         try:
             await self._run(instance)
@@ -77,7 +77,11 @@ class Generation(Job):
         transcript, request = self._transcript, await self._next_request(instance)
         transcript.begin_run()
         try:
-            await self._stream(instance, request)
+            with exact_match.remembering(
+                instance, request, lambda: (transcript.run_tokens, transcript.progress)
+            ):
+                # In a task of its own, each token wakes three frames and not a dozen.
+                await asyncio.create_task(self._stream(instance, request))
         except EngineLost:
             if not (self._resumer and self.width == 1 and self._resumer.is_complete()):
                 raise
@@ -86,7 +90,6 @@ class Generation(Job):
         finally:
             self._lease.on_pause_request = None
             self._call.record.timings = transcript.timings
-            exact_match.remember(instance, request, transcript.run_tokens, transcript.progress)
 
     async def _next_request(self, instance: Instance) -> Json:
         request = self._shaped.body

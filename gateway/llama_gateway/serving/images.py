@@ -28,7 +28,7 @@ def is_public(address: str) -> bool:
     return ip.is_global and not ip.is_multicast and not ip.is_reserved
 
 
-def media_parts(body: Json) -> Iterator[tuple[str, Json]]:
+def _media_parts(body: Json) -> Iterator[tuple[str, Json]]:
     """Each part that is not text, with its place in the request."""
     for index, message in enumerate(body["messages"]):
         if type(message["content"]) is list:
@@ -42,7 +42,8 @@ async def inline_images(
 ) -> None:
     """With its images inlined, a request of this `size` must still fit the body limit."""
     room = (settings.limits.body - size) * 3 // 4
-    for param, part in media_parts(shaped.body):
+    for param, part in _media_parts(shaped.body):
+        shaped.has_images = True
         if not has_projector:
             raise InvalidRequest(
                 "This model has no projector, so it cannot take images or audio. Add "

@@ -19,7 +19,7 @@ class Transcript:
         self.progress: Json | None = None
         """Of the present run's prefill."""
         self.run_tokens = 0
-        self._form = form
+        self._is_native, self._is_text = form is Form.NATIVE, form is Form.TEXT
         self._first: Json | None = None
         self._opened: set[int] = set()
         self._earlier: Json = {}
@@ -82,7 +82,7 @@ class Transcript:
     def _read(self, chunk: Json) -> bool:
         if timings := chunk.get("timings"):
             self._latest, self.run_tokens = timings, timings.get("predicted_n", 0)
-        if self._form is Form.NATIVE:
+        if self._is_native:
             self._note(chunk.get("content"))
             self.is_finished = self.has_usage = bool(chunk.get("stop"))
             return True
@@ -90,7 +90,7 @@ class Transcript:
         for choice in chunk["choices"]:
             if choice.get("finish_reason"):
                 self.is_finished = True
-            if self._form is Form.TEXT:
+            if self._is_text:
                 self._note(choice.get("text"))
             elif not self._read_delta(choice["delta"], choice.get("index", 0)):
                 return False

@@ -5,7 +5,6 @@ from llama_gateway.engine.instance import Instance
 from llama_gateway.serving import exact_match
 from llama_gateway.serving.budget import fit_budget
 from llama_gateway.serving.call import Call
-from llama_gateway.serving.images import media_parts
 from llama_gateway.serving.relay import Job
 from llama_gateway.shaping.shaped import Shaped
 
@@ -15,7 +14,7 @@ class WholeGeneration(Job):
 
     def __init__(self, call: Call, dialect: Dialect, name: str, shaped: Shaped) -> None:
         self.width, self.prompt_field = shaped.width, dialect.prompt_field
-        self.has_images = dialect.form is Form.CHAT and any(media_parts(shaped.body))
+        self.has_images = shaped.has_images
         self._call, self._path, self._name, self._shaped = call, dialect.engine_path, name, shaped
 
     @staticmethod
@@ -32,15 +31,17 @@ class WholeGeneration(Job):
 
     async def attempt(self, instance: Instance) -> None:
         shaped, record = self._shaped, self._call.record
-        await fit_budget(shaped, instance, has_images=self.has_images)
+        await fit_budget(shaped, instance)
         request = exact_match.avoid(instance, shaped.body, shaped.adjustments)
         instance.unstreamed_in_flight += 1
         try:
-            reply = await instance.link.work(self._path, request)
-            if isinstance(reply, dict):
-                record.timings = reply.get("timings", {})
-                reply |= {"model": self._name} if "model" in reply else {}
+            with exact_match.remembering(
+                instance, request, lambda: (record.tokens["generated"], None)
+            ):
+                reply = await instance.link.work(self._path, request)
+                if isinstance(reply, dict):
+                    record.timings = reply.get("timings", {})
+                    reply |= {"model": self._name} if "model" in reply else {}
         finally:
             instance.unstreamed_in_flight -= 1
-            exact_match.remember(instance, request, record.tokens["generated"], None)
         await self._call.reply.send_json(reply)

@@ -21,7 +21,7 @@ def repair_history(shaped: Shaped, traits: TemplateTraits) -> None:
     if not given:
         raise InvalidRequest("`messages` must hold at least one message.", param="messages")
     repairs = shaped.adjustments
-    cleaned = [clean_message(m, f"messages[{index}]", repairs) for index, m in enumerate(given)]
+    cleaned = [clean_message(m, index, repairs) for index, m in enumerate(given)]
     history = rewrite(cleaned, traits, repairs)
     shaped.prefill = _settle_ending(history, any(map(_is_question, cleaned)), traits, repairs)
     shaped.body["messages"] = history
@@ -40,18 +40,17 @@ def rewrite(messages: list[Json], traits: TemplateTraits, repairs: dict[str, str
         if not traits.takes_tool_turns and (message["role"] == "tool" or "tool_calls" in message):
             message = _tool_turn_as_text(message)
             repairs["tools-as-text"] = "The template has no form for tool calls or their results."
-        _append(history, message, traits, repairs)
+        if traits.needs_alternation:
+            _make_way(history, message, repairs)
+        history.append(message)
     return history
 
 
-def _append(
-    history: list[Json], message: Json, traits: TemplateTraits, repairs: dict[str, str]
-) -> None:
-    if traits.needs_alternation:
-        follows_user = bool(history) and history[-1]["role"] in ("user", "tool")
-        if message["role"] == ("user" if follows_user else "assistant"):
-            history.append(_added(NEUTRAL_ASSISTANT if follows_user else NEUTRAL_USER, repairs))
-    history.append(message)
+def _make_way(history: list[Json], message: Json, repairs: dict[str, str]) -> None:
+    """Where roles must alternate, and this message would break that."""
+    follows_user = bool(history) and history[-1]["role"] in ("user", "tool")
+    if message["role"] == ("user" if follows_user else "assistant"):
+        history.append(_added(NEUTRAL_ASSISTANT if follows_user else NEUTRAL_USER, repairs))
 
 
 def _settle_ending(
@@ -67,7 +66,9 @@ def _settle_ending(
             history.insert(-1, _added(NEUTRAL_USER, repairs))
         return last
     if last["role"] == "assistant" or (traits.needs_user and not any(map(_is_question, history))):
-        _append(history, _added(NEUTRAL_USER, repairs), traits, repairs)
+        if traits.needs_alternation:
+            _make_way(history, NEUTRAL_USER, repairs)
+        history.append(_added(NEUTRAL_USER, repairs))
     return None
 
 

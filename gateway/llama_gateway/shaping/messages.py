@@ -22,10 +22,11 @@ _TEXT_FILE = re.compile(r"data:text/[^,]*;base64,(.*)", re.DOTALL)
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content")
 
 
-def clean_message(message: Json, param: str, repairs: dict[str, str]) -> Json:
+def clean_message(message: Json, index: int, repairs: dict[str, str]) -> Json:
     role = message.get("role")
     if len(message) == 2 and role in ("user", "assistant") and type(message.get("content")) is str:
         return message  # Most of a long history.
+    param = f"messages[{index}]"
     if role not in _ROLES:
         raise wrong(f"{param}.role", f"one of {', '.join(_ROLES[:-1])}")
     clean = {key: value for key, value in message.items() if value is not None}

@@ -13,6 +13,7 @@ class Shaped:
     thinking: bool = False
     limit: int | None = None
     has_own_budget: bool = False
+    has_images: bool = False
     prefill: Json | None = None
     width: int = 1
     """The slots that it takes."""
