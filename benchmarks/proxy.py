@@ -1,6 +1,7 @@
 """What each proxy costs. Run: make bench"""
 
 import asyncio
+import random
 import statistics
 import sys
 import tempfile
@@ -22,6 +23,8 @@ from tests.support.running import GREETING, text_of
 
 HEADERS = {"Authorization": f"Bearer {contenders.KEY}", "Content-Type": "application/json"}
 DIRECT = "direct"
+REST_SECONDS = 0.02
+SHUFFLE = random.Random(1)
 
 
 def conversation(size):
@@ -61,14 +64,19 @@ async def call(session, server, body, expected=None):
     return 1000 * (first - began), events[-1]
 
 
+def in_turn(servers):
+    """In a new order each time: one that always follows another inherits its warm caches."""
+    return SHUFFLE.sample(list(servers.items()), len(servers))
+
+
 async def added(session, servers, body, expected, rounds):
     """Each one's median over the direct call's. They take turns, so that drift falls on all."""
     times = {name: [] for name in servers}
     for _ in range(rounds):
-        for name, server in servers.items():
+        for name, server in in_turn(servers):
             elapsed, _ = await call(session, server, body, expected)
             times[name].append(elapsed)
-            await asyncio.sleep(0.02 if name == "LiteLLM" else 0.002)  # Work that follows a reply.
+            await asyncio.sleep(REST_SECONDS)  # Work that follows a reply.
     medians = {name: statistics.median(values[rounds // 10 :]) for name, values in times.items()}
     return {
         name: f"{median - medians[DIRECT]:+.2f}" if name != DIRECT else f"{median:.2f}"
@@ -94,11 +102,12 @@ def show(title, columns):
 
 
 async def over_scripted(session, folder, start):
-    upstream = start(contenders.scripted(folder))
+    # The gateway launches its own, so the others have one each too.
+    upstream, for_nginx, for_litellm = (start(contenders.scripted(folder)) for _ in range(3))
     model = {"model": resources.model("mtp"), "slots": 32}
     proxies = {
-        "nginx": start(contenders.nginx(folder, upstream, keepalive=True)),
-        "LiteLLM": start(contenders.litellm(folder, upstream)),
+        "nginx": start(contenders.nginx(folder, for_nginx, keepalive=True)),
+        "LiteLLM": start(contenders.litellm(folder, for_litellm)),
         "gateway": start(contenders.gateway(folder, model, is_scripted=True)),
     }
     servers, text = {DIRECT: upstream, **proxies}, scripted_text(4)
@@ -113,9 +122,9 @@ async def over_scripted(session, folder, start):
         rounds = [
             {
                 name: await cpu_per_token(session, server, streams, tokens, pause)
-                for name, server in proxies.items()
+                for name, server in in_turn(proxies)
             }
-            for _ in range(5)
+            for _ in range(7)
         ]
         columns[f"CPU/token x{streams}, us"] = {
             name: statistics.median(r[name] for r in rounds) for name in proxies
@@ -162,23 +171,27 @@ async def over_tiny_model(session, folder, start):
 
 
 async def decode_speed(session, folder, start):
-    model = str(fetch_fallback())
-    servers = {
-        DIRECT: start(contenders.engine(folder, ["-m", model, "-c", 8192, "-np", 1, "-t", 2])),
-        "gateway": start(contenders.gateway(folder, {"model": model, "args": "-t 2"})),
-    }
-    body = request(max_tokens=64, temperature=0, ignore_eos=True, stream=True)
-    speeds = {name: [] for name in servers}
-    for turn in range(40):
-        for name, server in list(servers.items())[:: 1 if turn % 2 else -1]:
-            timings = (await call(session, server, body))[1]["timings"]
-            assert timings["predicted_n"] == 64
-            speeds[name].append(timings["predicted_per_second"])
-    medians = {name: statistics.median(values) for name, values in speeds.items()}
+    """One engine, called directly and through its gateway: two alike can differ by 4%."""
+    gateway = start(contenders.gateway(folder, {"model": str(fetch_fallback()), "args": "-t 2"}))
+    status = gateway.http.get("/admin/status", headers=HEADERS).json()
+    argv = status["models"][contenders.MODEL]["argv"]
+    connector = aiohttp.UnixConnector(argv[argv.index("--host") + 1], force_close=True)
+    body = request(max_tokens=32, temperature=0, presence_penalty=0, ignore_eos=True, stream=True)
+    async with aiohttp.ClientSession(connector=connector) as direct:
+        sessions = {DIRECT: direct, "gateway": session}
+        speeds = {name: [] for name in sessions}
+        for _ in range(200):
+            for name, way in in_turn(sessions):
+                timings = (await call(way, gateway, body))[1]["timings"]
+                assert timings["predicted_n"] == 32
+                speeds[name].append(timings["predicted_per_second"])
+    shares = sorted(ours / bare for bare, ours in zip(*speeds.values(), strict=True))
+    margin = round(len(shares) ** 0.5)  # The ranks that hold the true median 95 times in 100.
+    low, high = shares[len(shares) // 2 - margin - 1], shares[len(shares) // 2 + margin]
     columns = {
-        "tok/s": {name: f"{median:.2f}" for name, median in medians.items()},
-        "range": {name: f"{min(values):.2f}-{max(values):.2f}" for name, values in speeds.items()},
-        "share": {name: f"{median / medians[DIRECT]:.1%}" for name, median in medians.items()},
+        "tok/s": {name: f"{statistics.median(values):.2f}" for name, values in speeds.items()},
+        "share, by pairs": {"gateway": f"{statistics.median(shares):.1%}"},
+        "95% interval": {"gateway": f"{low:.1%}-{high:.1%}"},
     }
     show("Decoding SmolLM2 on all cores", columns)
 
