@@ -53,7 +53,11 @@ class Contender(Server):
             with suppress(httpx.TransportError):
                 return self.http.get(health).is_success
 
-        wait_for(answers, timeout=180)
+        try:
+            wait_for(answers, timeout=180)
+        except BaseException:
+            self.stop()
+            raise
         self.start_seconds = time.perf_counter() - began
         self.own = psutil.Process(self.process.pid)
         """Without the engines that it launches."""
