@@ -98,9 +98,22 @@ def test_start_that_cannot_succeed_fails_with_cause_and_last_lines(start):
     assert "does not know the architecture 'qwen35moe_mtp'. Update" in message
     # The engine does not flush its log at exit, so which lines come last varies.
     last_lines = gateway.http.get("/admin/models/tiny/logs").json()["lines"][-3:]
-    assert message.endswith("".join(f"\n  {line}" for line in last_lines)) and len(last_lines) == 3
+    assert last_lines and message.endswith("".join(f"\n  {line}" for line in last_lines))
     assert (gateway.status()["state"], gateway.status()["restarts"]) == ("failed", 0)
     assert gateway.http.get("/ready").status_code == 503
+
+
+def test_unknown_architecture_is_named_though_the_engine_loses_its_log(start, tmp_path):
+    (engine := tmp_path / "forgetful").write_text(f"""#!/bin/sh
+case "$*" in
+  *engine.sock*) exec >/dev/null 2>&1;;
+  *probe.gguf*) mkdir "$0.once" 2>/dev/null && exec >/dev/null 2>&1;;
+esac
+exec "{resources.engine()}" "$@"
+""")
+    engine.chmod(0o755)
+    gateway = start(config_of({"model": resources.model("fork")}, engine=str(engine)))
+    assert "does not know the architecture 'qwen35moe_mtp'" in gateway.post().text
 
 
 def test_failed_model_is_tried_again_unasked(start, tmp_path):

@@ -5,11 +5,13 @@ import tempfile
 from pathlib import Path
 
 from llama_gateway.engine.binary import ask
-from llama_gateway.engine.failures import recognise
+from llama_gateway.engine.failures import Cause, Failure, recognise
 from llama_gateway.engine.plan import Plan
+from llama_gateway.threads import in_thread
 
 _GGUF_VERSION = 3
 _STRING = 8
+_TRIES = 5
 
 
 def architecture_problem(plan: Plan) -> str | None:
@@ -22,6 +24,20 @@ def architecture_problem(plan: Plan) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         probe = Path(folder, "probe.gguf")
         probe.write_bytes(struct.pack(layout, *fields).ljust(256, b"\0"))
-        output = ask(plan.binary.path, "-m", str(probe), "--host", "127.0.0.1", "--port", "0")[1]
+        for _ in range(_TRIES):  # The engine does not flush its log at exit, and can lose it all.
+            output = ask(plan.binary.path, "-m", str(probe), "--host", "127.0.0.1", "--port", "0")[
+                1
+            ]
+            if "error loading model" in output:
+                break
     lines = [line for line in output.splitlines() if "unknown model architecture" in line]
     return failure.summary if (failure := recognise(lines)) else None
+
+
+async def explain_failed_start(failure: Failure, plan: Plan) -> Failure:
+    """An unknown architecture ends the engine so soon that its log may not say so."""
+    if failure.cause is Cause.CRASH and (
+        problem := await in_thread(lambda: architecture_problem(plan))
+    ):
+        return Failure(Cause.CANNOT_START, problem, failure.last_lines)
+    return failure

@@ -13,6 +13,7 @@ from llama_gateway.catalog.header import Header
 from llama_gateway.catalog.profile import Profile, resolve_profile
 from llama_gateway.config.settings import ModelSettings, Settings
 from llama_gateway.engine.advice import blockers, slow_cpu_warning, warnings
+from llama_gateway.engine.architectures import explain_failed_start
 from llama_gateway.engine.failures import Cause, Failure
 from llama_gateway.engine.instance import Instance
 from llama_gateway.engine.learned import Learned
@@ -199,7 +200,7 @@ class Supervisor:
     async def _bring_up(self, instance: Instance) -> Failure | None:
         started = time.monotonic()
         if failure := await instance.prove():
-            return failure
+            return await explain_failed_start(failure, instance.plan)
         try:
             await self._warmth.restore(instance)
         except EngineLost:

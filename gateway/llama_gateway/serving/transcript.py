@@ -64,6 +64,8 @@ class Transcript:
                 return False
         elif not self._read(chunk):
             return False
+        if "created" in chunk:  # The engine stamps each chunk anew, and OpenAI the whole reply.
+            chunk["created"] = self._first["created"]
         if self._is_resumed:
             self._make_seamless(chunk)
         return True
@@ -130,7 +132,8 @@ class Transcript:
 
     def _make_seamless(self, chunk: Json) -> None:
         assert self._first
-        chunk.update({key: self._first[key] for key in ("id", "created") if key in chunk})
+        if "id" in chunk:
+            chunk["id"] = self._first["id"]
         if "timings" in chunk:
             chunk["timings"] = self.timings
         if "usage" in chunk:
