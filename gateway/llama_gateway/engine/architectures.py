@@ -24,10 +24,9 @@ def architecture_problem(plan: Plan) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         probe = Path(folder, "probe.gguf")
         probe.write_bytes(struct.pack(layout, *fields).ljust(256, b"\0"))
+        flags = ("-m", str(probe), "--host", "127.0.0.1", "--port", "0")
         for _ in range(_TRIES):  # The engine does not flush its log at exit, and can lose it all.
-            output = ask(plan.binary.path, "-m", str(probe), "--host", "127.0.0.1", "--port", "0")[
-                1
-            ]
+            output = ask(plan.binary.path, *flags)[1]
             if "error loading model" in output:
                 break
     lines = [line for line in output.splitlines() if "unknown model architecture" in line]
@@ -36,8 +35,7 @@ def architecture_problem(plan: Plan) -> str | None:
 
 async def explain_failed_start(failure: Failure, plan: Plan) -> Failure:
     """An unknown architecture ends the engine so soon that its log may not say so."""
-    if failure.cause is Cause.CRASH and (
-        problem := await in_thread(lambda: architecture_problem(plan))
-    ):
-        return Failure(Cause.CANNOT_START, problem, failure.last_lines)
-    return failure
+    if failure.cause is not Cause.CRASH:
+        return failure
+    problem = await in_thread(lambda: architecture_problem(plan))
+    return Failure(Cause.CANNOT_START, problem, failure.last_lines) if problem else failure
