@@ -33,7 +33,8 @@ def config(version):
     """MTP has one slot: with two, b9222 itself mixes up the state of concurrent requests."""
     chat = {"stall_timeout": 2, "context": 2048 + 256 * (version % 2)}
     embedder = {"model": resources.model("encoder"), "kind": "embedding", "stall_timeout": 2}
-    return config_of(models={"a": chat, "b": {**chat, "mtp": "off", "slots": 2}, "e": embedder})
+    models = {"a": chat, "b": {**chat, "mtp": "off", "slots": 2}, "e": embedder}
+    return config_of(models=models, engine=str(resources.engine_with_card()))
 
 
 class Requests:

@@ -29,7 +29,9 @@ USAGE = {"stream_options": {"include_usage": True}}
 @pytest.fixture(scope="module", params=[2, "off"])
 def shared(request, tmp_path_factory):
     """With MTP and without, since each mishandles an exact cache match in its own way."""
-    config = config_of({"mtp": request.param, "args": "-b 256"})
+    config = config_of(
+        {"mtp": request.param, "args": "-b 256"}, engine=str(resources.engine_with_card())
+    )
     with Gateway(tmp_path_factory.mktemp("sharing"), config) as running:
         yield running.ready()
         assert running.status()["restarts"] == 0

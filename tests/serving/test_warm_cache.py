@@ -45,6 +45,20 @@ def test_costliest_conversation_survives_a_restart(serve, tmp_path, model, mode)
     assert history[-1]["content"] == "APPROVE"  # The cue was only in the restored state.
 
 
+@pytest.mark.parametrize("slots", [1, 2])
+def test_chat_that_parts_from_a_restored_one_is_not_answered_from_the_proof(serve, slots):
+    def ask(gateway, question):
+        system = {"role": "system", "content": "[loop]" + "s" * 1500}
+        return gateway.say(messages=[system, *user(question)], max_tokens=2)
+
+    model, card = {"slots": slots, "mtp": "off"}, str(resources.engine_with_card())
+    gateway = serve(model, engine=card)
+    assert ask(gateway, "one") == "tick tock "
+    gateway.stop()
+    gateway = serve(model, engine=card)
+    assert (ask(gateway, "another"), "restored" in gateway.log) == ("tick tock ", True)
+
+
 def test_tool_loop_survives_unloads_with_and_without_use_between(serve, tmp_path):
     history, gateway = [], serve()
     turn(gateway, history, LONG + "[tool]", tools=[tool()])

@@ -8,16 +8,35 @@ from filelock import FileLock
 
 from llama_gateway.catalog.fallback import fetch_fallback
 from llama_gateway.engine.install import install_engine
-from llama_gateway.state import cache_dir, fingerprint
+from llama_gateway.state import cache_dir, fingerprint, write_atomically
 from tests.support import tiny_models
 
 WITH_MTP, WITHOUT_MTP, WITHOUT_FIT = 9222, 8646, 6999
 FOLDER = cache_dir() / "test"
+CARD = "CUDA0: NVIDIA GeForce RTX 4070 (12282 MiB, 11900 MiB free)"
 
 
 @cache
 def engine(build=WITH_MTP):
     return install_engine([f"llama.cpp =={build}"], FOLDER / f"llama.cpp-{build}")
+
+
+@cache
+def engine_with_card():
+    """The real engine behind a script that lists a GPU, so that the gateway takes that path."""
+    script = f"""#!/bin/sh
+if [ "$1" = --list-devices ]; then
+  printf 'Available devices:\\n  {CARD}\\n'
+else
+  exec "{engine()}" "$@"
+fi
+"""
+    path = FOLDER / f"card-{fingerprint(script)}" / "llama-server"
+    with FileLock(FOLDER / "card.lock"):
+        if not path.exists():
+            write_atomically(path, script.encode())
+            path.chmod(0o755)
+    return path
 
 
 @cache

@@ -92,6 +92,9 @@ class WarmCache:
             try:
                 # The engine accepts damage inside the tensors, and would answer from it.
                 if file.tokens < instance.context and await in_thread(file.is_intact):
+                    # b9222 keeps the slot's checkpoints across a restore, and answers from them.
+                    clearing = {"prompt": "~", "n_predict": 2, "cache_prompt": False}
+                    await instance.link.work("/completion", clearing | {"id_slot": slot})
                     name = {"filename": file.path.name}
                     await instance.link.work(f"/slots/{slot}?action=restore", name)
                     log.info("%s: restored a conversation of %d tokens.", self._name, file.tokens)
