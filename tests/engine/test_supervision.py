@@ -73,6 +73,20 @@ def test_request_that_meets_a_dead_child_is_sent_again(serve, background):
     assert gateway.metric("gateway_engine_restarts_total", reason="killed") == 1
 
 
+def test_idle_engine_that_dies_while_the_loop_is_busy_is_replaced(serve, background):
+    gateway = serve()
+    history = user("") * 20_000
+    for deaths in range(1, 6):
+        pid = gateway.ready().status()["pid"]
+        busy = [background(gateway.chat, path="/admin/explain", messages=history) for _ in range(4)]
+        busy[0].result()
+        os.kill(pid, signal.SIGKILL)
+        assert [answer.result() for answer in [background(gateway.say) for _ in "abc"]] == [
+            GREETING
+        ] * 3
+        assert gateway.status()["restarts"] == deaths
+
+
 def test_no_child_outlives_sigkill_and_another_gateways_is_untouched(serve):
     doomed, other = serve(), serve()
     children = [child.pid for child in psutil.Process(doomed.process.pid).children(recursive=True)]

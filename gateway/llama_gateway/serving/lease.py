@@ -134,7 +134,9 @@ class Lease:
                     await self._granted
             self._granted.result()
             if supervisor.instance and supervisor.state is State.READY:
-                return supervisor.instance
+                if supervisor.instance.is_alive:
+                    return supervisor.instance
+                await asyncio.sleep(0)  # The supervisor has yet to see that it died.
             assert self._ticket
             self._requeue(self._ticket.width)  # The engine died since the grant.
 
