@@ -104,7 +104,13 @@ def show(title, columns):
 async def over_scripted(session, folder, start):
     # The gateway launches its own, so the others have one each too.
     upstream, for_nginx, for_litellm = (start(contenders.scripted(folder)) for _ in range(3))
-    model = {"model": resources.model("mtp"), "slots": 32}
+    # With a context that the largest request fits, or the gateway would refuse it.
+    model = {
+        "model": resources.model("mtp"),
+        "slots": 32,
+        "context": "2m",
+        "args": "--rope-scale 8",
+    }
     proxies = {
         "nginx": start(contenders.nginx(folder, for_nginx, keepalive=True)),
         "LiteLLM": start(contenders.litellm(folder, for_litellm)),

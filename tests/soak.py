@@ -25,6 +25,12 @@ CLIENTS = 32
 HANG_SECONDS = 180
 REQUESTS_PER_RELOAD = 250
 FEWEST_TO_WARM_UP = 300  # Both chat models have served by then, and there has been a reload.
+FAULTS = {
+    "kills": signal.SIGKILL,
+    "idle kills": signal.SIGKILL,
+    "terms": signal.SIGTERM,
+    "freezes": signal.SIGSTOP,
+}
 # What a kill may do to a request that cannot be carried on.
 EXCUSED = ("engine_crashed", "engine_stalled")
 
@@ -136,10 +142,14 @@ class Soak:
     def faults_due(self):
         """Spread evenly over the first nine tenths of the requests."""
         planned = min(self.faults, int(self.faults * self.sent / (0.9 * self.total)))
-        return planned - self.outcomes["kills"] - self.outcomes["freezes"]
+        return planned - self.faults_done
+
+    @property
+    def faults_done(self):
+        return sum(self.outcomes[kind] for kind in FAULTS)
 
     def goes_on(self, goal):
-        """A fault needs a busy engine, so requests go on for a while if one is overdue."""
+        """A fault needs the right engine, so requests go on for a while if one is overdue."""
         return self.sent < (1.5 * goal if self.faults_due else goal)
 
     async def run_until(self, goal):
@@ -183,14 +193,16 @@ class Soak:
 
     def strike(self):
         models = self.gateway.http.get("/admin/status").json()["models"]
+        kind = list(FAULTS)[self.faults_done % len(FAULTS)]
         fresh = {
-            m["pid"] for m in models.values() if m["state"] == "ready" and m["running"]
+            m["pid"]
+            for m in models.values()
+            if m["state"] == "ready" and bool(m["running"]) != (kind == "idle kills")
         } - self.children
         with suppress(psutil.NoSuchProcess):
             for child in self.process.children():
                 if child.pid in fresh:
-                    kind = self.random.choice(["kills", "kills", "freezes"])
-                    child.send_signal(signal.SIGKILL if kind == "kills" else signal.SIGSTOP)
+                    child.send_signal(FAULTS[kind])
                     self.children.add(child.pid)
                     self.outcomes[kind] += 1
                     return
@@ -236,7 +248,7 @@ def main(total=10_000, faults=100):
         print(*(f"{count:6} {name}" for name, count in soak.outcomes.items()), sep="\n")
         print(f"memory: {warm_memory / 2**20:.1f} MiB warm, {memory / 2**20:.1f} MiB at the end")
         print(f"time: {time.monotonic() - began:.0f} s")
-        assert soak.outcomes["kills"] + soak.outcomes["freezes"] == faults
+        assert soak.faults_done == faults
         assert gateway.metric("gateway_engine_restarts_total", reason="crash") == 0, [
             line for line in gateway.log.splitlines() if "Restarting" in line and "KILL" not in line
         ]

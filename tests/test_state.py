@@ -4,8 +4,8 @@ import stat
 
 import pytest
 
-from llama_gateway.engine.learned import Learned
-from llama_gateway.serving.slot_files import SlotFolder
+from llama_gateway.cache.store import SlotFolder
+from llama_gateway.launch.learned import Learned
 from llama_gateway.state import read_record, write_record
 
 LEARNED_V1 = """{"version": 1, "extra_margin": 512, "n_cpu_moe": 38, "ubatch": 256,

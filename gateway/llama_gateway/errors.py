@@ -5,10 +5,11 @@ GatewayError              its message names the cause and the remedy
 ├── SetupError            an engine or a model file that cannot be had
 │   └── HubUnavailable    the hub refused, or was out of reach
 ├── EngineLost            the connection to a child broke
-├── EngineRefusal         a child answered with an error, not yet translated
+├── EngineRefusal         a child's own error: only ever the cause of an ApiError
 └── ApiError              answered to a client, in its dialect
     ├── InvalidRequest    400
-    │   └── ContextOverflow
+    │   ├── ContextOverflow
+    │   └── SchemaRefused
     ├── NotFound          404
     ├── Unavailable       503, with Retry-After
     └── EngineFault       502
@@ -72,15 +73,22 @@ class InvalidRequest(ApiError):
 class ContextOverflow(InvalidRequest):
     code = "context_length_exceeded"
 
-    def __init__(self, limit: int, tokens: int, param: str = "messages") -> None:
+    def __init__(
+        self, limit: int, tokens: int, param: str = "messages", *, at_least: bool = False
+    ) -> None:
         # Hermes and Continue recognise this wording, and read the limit from it.
         super().__init__(
             f"This model's maximum context length is {limit} tokens, but the prompt has "
-            f"{tokens} tokens. Shorten it, or raise the model's `context`.",
+            f"{tokens} tokens{' or more' if at_least else ''}. Shorten it, or raise the model's "
+            "`context`.",
             param=param,
         )
         self.limit = limit
         self.tokens = tokens
+
+
+class SchemaRefused(InvalidRequest):
+    pass
 
 
 class NotFound(ApiError):

@@ -1,9 +1,13 @@
 """Keys, origins, hosts and limits."""
 
+import resource
 import signal
 import socket
+import time
+from contextlib import ExitStack
 
 import orjson
+import psutil
 import pytest
 
 from tests.support.running import CHAT, GREETING, Gateway, config_of, run_command, user, wait_for
@@ -218,6 +222,59 @@ def test_client_that_stops_reading_loses_its_slot(serve):
         gateway.await_status(running=1)
         assert gateway.say() == GREETING
     assert gateway.metric("gateway_requests_total", status="499") == 1
+
+
+@pytest.mark.parametrize("steady", [True, False])
+def test_only_a_reader_that_makes_no_progress_is_cut_off(serve, steady):
+    gateway = serve(limits={"reader_stall": 1})
+    body = orjson.dumps({"content": "x" * 500_000, "with_pieces": True})
+    head = b"POST /tokenize HTTP/1.1\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % len(body)
+    with socket.create_connection(("127.0.0.1", gateway.http.base_url.port)) as connection:
+        connection.sendall(head + body)
+        with connection.makefile("rb") as reply:
+            pieces = []
+            while steady and (piece := reply.read(100_000)):
+                pieces.append(piece)
+                time.sleep(0.03)  # The reader's pace, at which all of it takes several time-outs.
+            (record,) = wait_for(lambda: gateway.http.get("/admin/requests").json()["requests"])
+    assert record["status"] == (200 if steady else 499)
+    assert not steady or b"".join(pieces).count(b'"piece"') == 500_000
+
+
+def test_bodies_count_against_the_queue_while_they_arrive(serve):
+    gateway = serve(limits={"queue_bytes": "5MiB"})
+    half = b"POST /chat/completions HTTP/1.1\r\nContent-Length: 4000000\r\n\r\n" + b" " * 2_000_000
+    with ExitStack() as stack:
+        for _ in range(10):
+            stack.enter_context(connect(gateway)).sendall(half)
+        wait_for(lambda: gateway.metric("gateway_requests_total", status="503") == 8)
+        assert gateway.say() == GREETING
+
+
+def test_limit_on_open_files_is_raised(serve):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+    try:
+        gateway = serve()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    with ExitStack() as stack:
+        for _ in range(300):
+            stack.enter_context(connect(gateway))
+        assert gateway.say() == GREETING
+
+
+@pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="sets another process's limit")
+def test_running_out_of_descriptors_is_not_blamed_on_the_engine(serve):
+    gateway = serve({"stall_timeout": 0.4})
+    pid, process = gateway.status()["pid"], psutil.Process(gateway.process.pid)
+    limits = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (3, limits[1]))
+    for _ in range(20):  # Over several time-outs.
+        assert gateway.post().json()["error"]["code"] == "gateway_overloaded"
+        time.sleep(0.1)
+    process.rlimit(psutil.RLIMIT_NOFILE, limits)
+    assert (gateway.say(), gateway.status()["pid"]) == (GREETING, pid)
 
 
 def test_reload_applies_new_keys(start):

@@ -152,7 +152,35 @@ def comparable(value, key=""):
 )
 def test_assembled_reply_equals_the_engines_own(pair, path, fields):
     ours, theirs = (s.chat(path=path, temperature=0, cache_prompt=False, **fields) for s in pair)
+    if len(ours.get("choices", ())) > 1:  # The engine counts only the first.
+        assert (
+            ours.pop("usage")["completion_tokens"] == 2 * theirs.pop("usage")["completion_tokens"]
+        )
+        del ours["timings"], theirs["timings"]
     assert comparable(ours) == comparable(theirs)
+
+
+@pytest.mark.parametrize("more", [{}, {"stream": True}, {"logprobs": True}], ids=str)
+@pytest.mark.parametrize(
+    ("path", "fields", "prompt_tokens", "results"),
+    [
+        (CHAT, {"n": 2, "stream_options": {"include_usage": True}}, 23, 2),
+        ("/v1/completions", {"prompt": ["a", "bcd", [7, 8]]}, 6, 3),
+        ("/v1/completions", {"prompt": ["a", "bcd"], "n": 2}, 4, 4),
+    ],
+)
+def test_usage_counts_every_result(pair, path, fields, more, prompt_tokens, results):
+    gateway = pair[0]
+    before = gateway.metric("gateway_tokens_total", kind="generated")
+    response = gateway.post(path=path, max_tokens=3, **fields, **more)
+    replies = events_of(response.iter_lines()) if "stream" in more else [response.json()]
+    (usage,) = [reply["usage"] for reply in replies if "usage" in reply]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (prompt_tokens, 3 * results)
+    assert gateway.metric("gateway_tokens_total", kind="generated") == before + 3 * results
+
+
+def test_replies_are_dated(gateway):
+    assert "GMT" in gateway.post().headers["date"]
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")

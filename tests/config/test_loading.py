@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from llama_gateway.config.flags import flatten, quote, split_words
 from llama_gateway.config.loading import ConfigSource, find_config
 from llama_gateway.config.source import HubFile
-from llama_gateway.engine.advice import warnings
 from llama_gateway.errors import ConfigError
+from llama_gateway.launch.advice import warnings
 from tests.support.facts import binary, plan_of
 
 CLEAN = """\

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llama_gateway.dialects.errors import openai_error, translate_refusal
+from llama_gateway.dialects.errors import openai_error
 from llama_gateway.dialects.wire import DONE, KEEP_ALIVE, EventParser, data_event, parse_body
-from llama_gateway.errors import EngineRefusal, InvalidRequest, Unavailable
+from llama_gateway.errors import InvalidRequest, Unavailable
 
 
 @given(st.lists(st.text()), st.sets(st.integers(0, 400)), st.booleans())
@@ -25,8 +25,16 @@ def test_any_bytes_give_only_objects(pieces):
     assert all(isinstance(event, dict) for piece in pieces for event in parser.feed(piece))
 
 
-@given(st.binary() | st.text().map(lambda text: orjson.dumps({"a": text})[:-1]))
-def test_any_body_is_read_or_refused(raw):
+@given(st.text())
+def test_any_object_is_read_and_half_of_one_is_refused(text):
+    raw = orjson.dumps({"a": text})
+    assert parse_body(raw, 128) == ({"a": text}, [])
+    with pytest.raises(InvalidRequest, match="not valid JSON"):
+        parse_body(raw[:-1], 128)
+
+
+@given(st.binary())
+def test_any_bytes_are_read_or_refused(raw):
     try:
         assert isinstance(parse_body(raw, 128)[0], dict)
     except InvalidRequest as error:
@@ -42,21 +50,6 @@ def test_nesting_limit(depth):
     assert parse_body(nested(128), 128)
     with pytest.raises(InvalidRequest, match="json_depth"):
         parse_body(nested(depth), 128)
-
-
-@pytest.mark.parametrize(
-    ("message", "status", "param"),
-    [
-        ("Failed to parse tools: Unsupported tool type", 400, "tools"),
-        ("image input is not supported", 400, "messages"),
-        ("[json.exception.type_error.302] type must be number", 400, None),
-        ("Failed to parse input at pos 5: an image must be", 502, None),
-        ("Compute error.", 502, None),
-    ],
-)
-def test_engines_500_is_the_clients_fault_only_when_it_is(message, status, param):
-    error = translate_refusal(EngineRefusal(500, {"message": message}), 4096, "messages")
-    assert (error.status, error.param) == (status, param)
 
 
 def test_unrelated_errors_avoid_the_words_that_hermes_misreads():

@@ -171,3 +171,19 @@ def test_any_request_is_shaped_or_refused_with_a_4xx(data):
         assert dialect.writer(request, "m")
     except ApiError as error:
         assert 400 <= error.status < 500
+
+
+def test_leading_instructions_are_merged_in_one_go():
+    rules = [{"role": "system", "content": f"rule {n}"} for n in range(5000)]
+    messages = shaped({"messages": [*rules, {"role": "user", "content": "hi"}]}).body["messages"]
+    assert messages[0]["content"] == "\n\n".join(rule["content"] for rule in rules)
+    assert len(messages) == 2
+
+
+def test_shaped_request_cannot_be_changed():
+    request = shaped({"temperature": 0.5})
+    with pytest.raises(TypeError):
+        request.options["temperature"] = 1
+    request.body["messages"].clear()
+    assert request.with_options({"temperature": 1}).options["temperature"] == 1
+    assert (request.options["temperature"], len(request.body["messages"])) == (0.5, 1)

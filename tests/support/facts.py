@@ -9,10 +9,10 @@ from llama_gateway.catalog.profile import Profile, resolve_profile
 from llama_gateway.config.settings import Settings
 from llama_gateway.config.values import GIB
 from llama_gateway.dialects.openai import CHAT
-from llama_gateway.engine.binary import inspect_binary
-from llama_gateway.engine.hardware import Device, Hardware
-from llama_gateway.engine.learned import Learned
-from llama_gateway.engine.plan import plan_launch
+from llama_gateway.launch.binary import inspect_binary
+from llama_gateway.launch.hardware import Device, Hardware
+from llama_gateway.launch.learned import Learned
+from llama_gateway.launch.plan import plan_launch
 from llama_gateway.shaping.names import resolve_target
 from llama_gateway.shaping.shape import shape
 from tests.support import resources

@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from llama_gateway.catalog.fallback import fetch_fallback
-from llama_gateway.engine.install import install_engine
+from llama_gateway.launch.install import install_engine
 from llama_gateway.state import cache_dir, fingerprint, write_atomically
 from tests.support import tiny_models
 

@@ -9,17 +9,19 @@ from typing import NamedTuple
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from llama_gateway.api.bodies import read_body
 from llama_gateway.api.reply import HttpReply
-from llama_gateway.config.settings import Limits
 from llama_gateway.dialects import anthropic, openai, responses
 from llama_gateway.dialects.base import Dialect
 from llama_gateway.dialects.wire import parse_body
 from llama_gateway.errors import ApiError, InvalidRequest
-from llama_gateway.serving import retrieval
-from llama_gateway.serving.call import Call
-from llama_gateway.serving.pool import Pool, stopping
-from llama_gateway.serving.queueing import PRIORITIES
-from llama_gateway.serving.service import Service
+from llama_gateway.pipeline.call import Body, Call
+from llama_gateway.pipeline.retrieval import Embedding, Reranking
+from llama_gateway.pipeline.service import Service
+from llama_gateway.pool.admission import Arrival
+from llama_gateway.pool.pool import Pool, stopping
+from llama_gateway.scheduling.queue import PRIORITIES
+from llama_gateway.tasks import helper
 from llama_gateway.telemetry.records import RequestRecord
 
 log = logging.getLogger(__name__)
@@ -39,8 +41,8 @@ def _routes(service: Service) -> dict[str, _Route]:
         "/chat/completions": generating(openai.CHAT),
         "/completions": generating(openai.COMPLETIONS),
         "/responses": generating(responses.RESPONSES),
-        "/embeddings": _Route(partial(service.retrieve, route=retrieval.EMBEDDINGS)),
-        "/rerank": _Route(partial(service.retrieve, route=retrieval.RERANK)),
+        "/embeddings": _Route(partial(service.retrieve, batch=Embedding)),
+        "/rerank": _Route(partial(service.retrieve, batch=Reranking)),
     }
     return {
         **either_way,
@@ -49,11 +51,25 @@ def _routes(service: Service) -> dict[str, _Route]:
         "/v1/messages/count_tokens": _Route(service.count_tokens, anthropic.MESSAGES),
         "/completion": generating(openai.NATIVE),
         "/infill": generating(openai.INFILL),
-        "/tokenize": _Route(partial(service.use_tokenizer, path="/tokenize")),
-        "/detokenize": _Route(partial(service.use_tokenizer, path="/detokenize")),
+        "/tokenize": _Route(partial(service.use_tokenizer, backwards=False)),
+        "/detokenize": _Route(partial(service.use_tokenizer, backwards=True)),
         "/apply-template": _Route(service.apply_template),
         "/admin/explain": _Route(service.explain),
     }
+
+
+class _InFlight:
+    """The task that answers one request, and why it was cancelled, if not by its client."""
+
+    def __init__(self) -> None:
+        task = asyncio.current_task()
+        assert task
+        self.task = task
+        self.error: ApiError | None = None
+
+    def abort(self, error: ApiError) -> None:
+        self.error = error
+        self.task.cancel()
 
 
 class Calls:
@@ -62,94 +78,84 @@ class Calls:
     def __init__(self, pool: Pool, fallback: ASGIApp) -> None:
         self._pool, self._fallback = pool, fallback
         self._routes = _routes(Service(pool))
-        self._in_flight: set[asyncio.Task[object]] = set()
-        self._aborted = False
+        self._in_flight: set[_InFlight] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not (route := self._routes.get(scope["path"])):
             return await self._fallback(scope, receive, send)
-        task = asyncio.current_task()
-        assert task
         record = RequestRecord(scope["request_id"], scope["path"])
         reply = HttpReply(send, record)
-        self._in_flight.add(task)
+        self._in_flight.add(flight := _InFlight())
         try:
-            await self._answer(route, scope, receive, record, reply)
+            await self._answer(route, scope, receive, flight, record, reply)
         except ApiError as error:
             await reply.fail(error, route.dialect)
         except asyncio.CancelledError:
-            task.uncancel()
-            if self._aborted:
-                await reply.fail(stopping(), route.dialect)
+            flight.task.uncancel()
+            if flight.error:
+                await reply.fail(flight.error, route.dialect)
         except Exception:
             log.exception("%s met a fault in the gateway", record.id)
             problem = "The gateway failed. Its log has the details, under this X-Request-Id."
             await reply.fail(ApiError(problem), route.dialect)
         finally:
             reply.close()
-            self._in_flight.discard(task)
+            self._in_flight.discard(flight)
             record.duration = record.elapsed()
             if scope["path"] != "/admin/explain":
                 # Not now: the reply's last bytes leave when this step of the loop ends.
-                task.get_loop().call_soon(self._pool.metrics.record, record)
+                flight.task.get_loop().call_soon(self._pool.metrics.record, record)
         return None
 
     async def drain(self, grace: float) -> None:
         """Let the requests in flight end, and after `grace` seconds end them with an error."""
+        await self._await_all(grace)
+        for flight in self._in_flight:
+            flight.abort(stopping())
+        await self._await_all(1)
+
+    async def _await_all(self, seconds: float) -> None:
         if self._in_flight:
-            await asyncio.wait(self._in_flight, timeout=grace)
-        self._aborted = True
-        for task in self._in_flight:
-            task.cancel()
-        if self._in_flight:
-            await asyncio.wait(self._in_flight, timeout=1)
+            await asyncio.wait([flight.task for flight in self._in_flight], timeout=seconds)
 
     async def _answer(
-        self, route: _Route, scope: Scope, receive: Receive, record: RequestRecord, reply: HttpReply
+        self,
+        route: _Route,
+        scope: Scope,
+        receive: Receive,
+        flight: _InFlight,
+        record: RequestRecord,
+        reply: HttpReply,
     ) -> None:
         if scope["method"] != "POST":
             raise InvalidRequest("This route takes POST.", status=405, code="method_not_allowed")
-        limits, headers = self._pool.settings.limits, scope["header_map"]
-        raw = await _read_body(receive, headers, limits)
-        request, repairs = parse_body(raw, limits.json_depth)
-        record.adjustments = dict.fromkeys(repairs, "The body was not clean UTF-8 JSON.")
-        call = Call(request, len(raw), _priority(headers), _patience(headers), record, reply)
-        del raw
-        if route.streams and request.get("stream") is True:
-            reply.expect_stream()
-        watcher = asyncio.create_task(_cancel_on_disconnect(receive, asyncio.current_task(), reply))
+        headers = scope["header_map"]
+        priority = _priority(headers)
+        arrival = Arrival(PRIORITIES[priority or "normal"], flight.abort)
+
+        async def cancel_on_disconnect() -> None:
+            await receive()  # With the body read, only the connection's end is left to receive.
+            if not reply.is_complete:
+                flight.task.cancel()
+
         try:
-            await route.handle(call)
+            body = await self._parse(receive, headers, arrival, record)
+            if route.streams and body.options.get("stream") is True:
+                reply.expect_stream()
+            with helper(cancel_on_disconnect, "Watching a connection"):
+                await route.handle(Call(body, arrival, priority, _patience(headers), record, reply))
         finally:
-            watcher.cancel()
+            self._pool.admission.left(arrival)
 
-
-async def _cancel_on_disconnect(
-    receive: Receive, task: asyncio.Task[object] | None, reply: HttpReply
-) -> None:
-    await receive()  # With the body read, only the connection's end is left to receive.
-    if task and not reply.is_complete:
-        task.cancel()
-
-
-async def _read_body(receive: Receive, headers: dict[bytes, bytes], limits: Limits) -> bytes:
-    declared = headers.get(b"content-length", b"")
-    pieces, size = [], 0
-    try:
-        async with asyncio.timeout(limits.request_time):
-            while max(size, int(declared) if declared.isdigit() else 0) <= limits.body:
-                message = await receive()
-                if message["type"] == "http.disconnect":
-                    raise asyncio.CancelledError
-                pieces.append(message.get("body", b""))
-                size += len(pieces[-1])
-                if not message.get("more_body") and size <= limits.body:
-                    return b"".join(pieces)
-    except TimeoutError:
-        problem = f"The body took over {limits.request_time:g} s to arrive (`limits.request_time`)."
-        raise InvalidRequest(problem, status=408, code="request_too_slow") from None
-    problem = f"The body is over {limits.body} bytes (`limits.body`). Send less, or raise that."
-    raise InvalidRequest(problem, status=413, code="body_too_large")
+    async def _parse(
+        self, receive: Receive, headers: dict[bytes, bytes], arrival: Arrival, record: RequestRecord
+    ) -> Body:
+        limits, admission = self._pool.settings.limits, self._pool.admission
+        raw = await read_body(receive, headers, limits, partial(admission.received, arrival))
+        await admission.turn_to_parse(arrival)
+        request, repairs = parse_body(raw, limits.json_depth)
+        record.adjust(dict.fromkeys(repairs, "The body was not clean UTF-8 JSON."))
+        return Body(request)
 
 
 def _priority(headers: dict[bytes, bytes]) -> str | None:

@@ -45,7 +45,7 @@ class _GuardedProtocol(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._write_timer = self.loop.call_later(self._limits().reader_stall, self.transport.abort)
+        self._await_reader()
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -55,6 +55,17 @@ class _GuardedProtocol(HttpToolsProtocol):
         _cancel(self._head_timer)
         _cancel(self._write_timer)
         super().connection_lost(exc)
+
+    def _await_reader(self) -> None:
+        unsent = self.transport.get_write_buffer_size()
+
+        def check() -> None:
+            if self.transport.get_write_buffer_size() < unsent:
+                self._await_reader()
+            else:
+                self.transport.abort()
+
+        self._write_timer = self.loop.call_later(self._limits().reader_stall, check)
 
     def _await_head(self) -> None:
         if not self._head_timer:

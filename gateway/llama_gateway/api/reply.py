@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import ExitStack
 
 import orjson
 from starlette.types import Send
@@ -9,10 +10,12 @@ from starlette.types import Send
 from llama_gateway.dialects.base import Dialect, Writer
 from llama_gateway.dialects.wire import KEEP_ALIVE, Json
 from llama_gateway.errors import ApiError
+from llama_gateway.tasks import helper
 from llama_gateway.telemetry.records import RequestRecord
 
 VERDICT_WAIT = 10
 _KEEP_ALIVE_EVERY = 5
+_PIECE = 256 * 1024
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -36,19 +39,17 @@ class HttpReply:
         self._send, self._record = send, record
         self._writer: Writer | None = None
         self._collected: list[Json] | None = None
-        self._is_committed = False
+        self._is_committed = self._is_stream = False
         self._last_write = 0.0
-        self._timer: asyncio.TimerHandle | None = None
-        self._keeper: asyncio.Task[None] | None = None
+        self._keep_alives = ExitStack()
 
     def expect_stream(self) -> None:
         """Headers wait for the engine's verdict, but not for so long that a proxy gives up."""
-        self._timer = asyncio.get_running_loop().call_later(VERDICT_WAIT, self._start_keeper)
+        timer = asyncio.get_running_loop().call_later(VERDICT_WAIT, self._start_keeping_alive)
+        self._keep_alives.callback(timer.cancel)
 
     def close(self) -> None:
-        for pending in (self._timer, self._keeper):
-            if pending:
-                pending.cancel()
+        self._keep_alives.close()
 
     def begin(self, writer: Writer, *, streamed: bool) -> None:
         self._writer, self._collected = writer, None if streamed else []
@@ -68,8 +69,7 @@ class HttpReply:
     async def finish(self) -> None:
         assert self._writer
         if self._collected is None:
-            self._record.status = 200
-            await self._write(self._writer.end(), last=True)
+            await self._end(self._writer.end(), 200)
         else:
             await self.send_json(self._writer.whole(self._collected))
 
@@ -77,18 +77,26 @@ class HttpReply:
         body = orjson.dumps(payload)
         extra = error_headers(error) if error else {}
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        self._record.status = error.status if error else 200
-        await self._commit(
-            self._record.status, headers + [(k.encode(), v.encode()) for k, v in extra.items()]
-        )
-        await self._write(body, last=True)
+        status = error.status if error else 200
+        await self._commit(status, headers + [(k.encode(), v.encode()) for k, v in extra.items()])
+        await self._end(body, status)
 
     async def fail(self, error: ApiError, dialect: Dialect) -> None:
         self._record.status, self._record.error = error.status, error.code
         if not self._is_committed:
             await self.send_json(dialect.error(error), error)
-        elif not self.is_complete:
-            await self._write(dialect.error_event(error), last=True)
+        elif not self.is_complete and self._is_stream:
+            await self._end(dialect.error_event(error), error.status)
+
+    async def _end(self, body: bytes, status: int) -> None:
+        """In pieces, each of which waits for the reader, so that one who is cut off is seen."""
+        self.close()
+        last = max(len(body) - 1, 0) // _PIECE * _PIECE
+        for start in range(0, last, _PIECE):
+            await self._write(body[start : start + _PIECE])
+            await asyncio.sleep(0)  # Writing to a closed connection returns at once.
+        self._record.status, self.is_complete = status, True
+        await self._write(body[last:])
 
     async def _commit(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         self._is_committed, record = True, self._record
@@ -98,17 +106,16 @@ class HttpReply:
             headers.append((b"x-gateway-adjustments", ",".join(record.adjustments).encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
-    async def _write(self, body: bytes, *, last: bool = False) -> None:
-        if last:
-            self.close()
-            self.is_complete = True
+    async def _write(self, body: bytes) -> None:
         if not self._is_committed:
+            self._is_stream = True
             await self._commit(200, list(_STREAM_HEADERS))
         self._last_write = time.monotonic()
-        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+        more = not self.is_complete
+        await self._send({"type": "http.response.body", "body": body, "more_body": more})
 
-    def _start_keeper(self) -> None:
-        self._keeper = asyncio.create_task(self._keep_alive())
+    def _start_keeping_alive(self) -> None:
+        self._keep_alives.enter_context(helper(self._keep_alive, "Keeping a stream alive"))
 
     async def _keep_alive(self) -> None:
         while True:

@@ -1,5 +1,6 @@
 """The routes that look at the gateway or steer it."""
 
+from functools import partial
 from pathlib import Path
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -7,9 +8,10 @@ from fastapi.responses import FileResponse, JSONResponse
 from starlette.exceptions import HTTPException
 
 from llama_gateway.api.guard import error_response
+from llama_gateway.engine.client import EngineClient
 from llama_gateway.errors import ApiError, NotFound, Unavailable
-from llama_gateway.serving.monitor import Monitor
-from llama_gateway.serving.pool import Pool
+from llama_gateway.pool.pool import Pool
+from llama_gateway.pool.status import Monitor
 from llama_gateway.shaping.names import all_targets, find_target, unknown_name
 
 _DASHBOARD = Path(__file__).with_name("dashboard")
@@ -26,10 +28,9 @@ _PAGE_HEADERS = {
 }
 
 
-def build_routes(pool: Pool) -> FastAPI:
+def build_routes(pool: Pool, monitor: Monitor) -> FastAPI:
     # Clients probe paths to guess the kind of server, so no other path may answer.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    monitor = Monitor(pool)
     for router in (_public(pool, monitor), _admin(pool, monitor), _dashboard()):
         app.include_router(router)
 
@@ -77,12 +78,12 @@ def _public(pool: Pool, monitor: Monitor) -> APIRouter:
 
     @router.get("/props")
     async def props(model: str | None = None) -> Response:
-        return JSONResponse(await monitor.peek(model, "/props"))
+        return JSONResponse(await monitor.peek(model, EngineClient.properties))
 
     @router.get("/slots")
     async def slots(model: str | None = None, fail_on_no_slot: str = "") -> Response:
-        query = "?fail_on_no_slot=1" if fail_on_no_slot else ""
-        return JSONResponse(await monitor.peek(model, f"/slots{query}"))
+        look = partial(EngineClient.slots, fail_when_full=bool(fail_on_no_slot))
+        return JSONResponse(await monitor.peek(model, look))
 
     return router
 
@@ -115,7 +116,8 @@ def _admin(pool: Pool, monitor: Monitor) -> APIRouter:
 
     @router.get("/models/{name:path}/logs")
     async def logs(name: str) -> Response:
-        return JSONResponse({"lines": list(pool.models[model_of(name)].supervisor.log.copy())})
+        supervisor = pool.models.in_memory(model_of(name)).supervisor
+        return JSONResponse({"lines": list(supervisor.log.copy())})
 
     return router
 

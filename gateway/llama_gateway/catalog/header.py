@@ -8,7 +8,7 @@ import mmap
 import re
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _LONGEST_KEPT_ARRAY = 1024
 _CODE_MARKER = re.compile(rb"<\|?(?:fim[_-](?:prefix|suffix|middle)|file_sep|repo_name)\|?>")
+_LOSSLESS = ("gpt2", "llama", "gemma4")
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
@@ -29,6 +30,8 @@ class Header:
     tensor_bytes: Mapping[str, int]
     vocabulary_size: int = 0
     code_markers: frozenset[str] = frozenset()
+    longest_token: int = 0
+    """In bytes. 0 for a tokenizer that can drop text, so that no length bounds its tokens."""
 
     @property
     def architecture(self) -> str:
@@ -67,7 +70,7 @@ def split_parts(name: str) -> list[str]:
 def read_header(parts: Sequence[Path]) -> Header:
     first, *others = map(_read_part, parts)
     tensors = {name: size for h in (first, *others) for name, size in h.tensor_bytes.items()}
-    return Header(first.metadata, tensors, first.vocabulary_size, first.code_markers)
+    return replace(first, tensor_bytes=tensors)
 
 
 def _read_part(path: Path) -> Header:
@@ -87,17 +90,20 @@ class _Reader:
     def __init__(self, data: mmap.mmap) -> None:
         self._data = data
         self._at = 8  # Past the magic and the version.
+        self._longest_string = 0
 
     def header(self) -> Header:
         tensor_count, key_count = self._scalar("Q"), self._scalar("Q")
-        metadata, vocabulary_size = {}, 0
+        metadata, vocabulary_size, longest = {}, 0, 0
         markers: list[bytes] = []
         for _ in range(key_count):
             key, kind, start = self._string(), self._scalar("I"), self._at
+            self._longest_string = 0
             metadata[key] = self._value(kind)
             if key == "tokenizer.ggml.tokens":
                 (vocabulary_size,) = _LENGTH.unpack_from(self._data, start + 4)
                 markers = _CODE_MARKER.findall(self._data[start : self._at])
+                longest = self._longest_string
         offsets = sorted(self._tensor() for _ in range(tensor_count))
         alignment = metadata.get("general.alignment") or 32
         end = len(self._data) - (self._at + -self._at % alignment)
@@ -105,7 +111,9 @@ class _Reader:
             raise ValueError("a tensor starts beyond the end of the file")
         # Sizes come from the gaps between tensors, which works for types newer than this code.
         sizes = {name: b - a for (a, name), (b, _) in pairwise([*offsets, (end, "")])}
-        return Header(metadata, sizes, vocabulary_size, frozenset(map(bytes.decode, markers)))
+        longest = longest if metadata.get("tokenizer.ggml.model") in _LOSSLESS else 0
+        code_markers = frozenset(map(bytes.decode, markers))
+        return Header(metadata, sizes, vocabulary_size, code_markers, longest)
 
     def _tensor(self) -> tuple[int, str]:
         name = self._string()
@@ -124,7 +132,10 @@ class _Reader:
         if kind == _STRING:
             data, at, unpack = self._data, self._at, _LENGTH.unpack_from
             for _ in range(count):
-                at += 8 + unpack(data, at)[0]
+                (length,) = unpack(data, at)
+                at += 8 + length
+                if length > self._longest_string:
+                    self._longest_string = length
             self._at = at
         else:
             self._at += count * struct.calcsize(_SCALARS[kind])
@@ -135,6 +146,7 @@ class _Reader:
         if self._at + length > len(self._data):
             raise ValueError("a string runs beyond the end of the file")
         self._at += length
+        self._longest_string = max(self._longest_string, length)
         return self._data[self._at - length : self._at].decode(errors="replace")
 
     def _scalar(self, code: str) -> Any:

@@ -9,13 +9,29 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import tenacity
+
 from llama_gateway.catalog.header import split_parts
 from llama_gateway.config.source import HubFile
 from llama_gateway.errors import HubUnavailable, SetupError
 
 DEFAULT_QUANT = "Q4_K_M"  # As llama-server's -hf chooses.
 _ANSWER_TIMEOUT = 10
+_BUSY_STATUSES = (429, 500, 502, 503, 504)
 log = logging.getLogger(__name__)
+
+
+def _status_of(error: BaseException) -> int | None:
+    """The hub's client raises the errors of whichever HTTP library its release uses."""
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+_patiently = tenacity.retry(
+    retry=tenacity.retry_if_exception(lambda error: _status_of(error) in _BUSY_STATUSES),
+    wait=tenacity.wait_exponential(multiplier=0.5),
+    stop=tenacity.stop_after_attempt(4),
+    reraise=True,
+)
 
 
 def choose_files(source: HubFile, names: Sequence[str], *, projector: bool = False) -> list[str]:
@@ -63,19 +79,23 @@ def find_cached(source: HubFile, *, projector: bool = False) -> list[Path]:
     return []
 
 
-def fetch(source: HubFile, *, projector: bool = False) -> list[Path]:
-    if cached := find_cached(source, projector=projector):
-        return cached
+def find_remote(source: HubFile, *, projector: bool = False) -> tuple[list[str], str | None]:
+    """The names of its files on the hub, and their revision."""
     from huggingface_hub import HfApi
 
     with _hub_errors(source.repo):
-        info = HfApi().model_info(source.repo, timeout=_ANSWER_TIMEOUT)
+        info = _patiently(HfApi().model_info)(source.repo, timeout=_ANSWER_TIMEOUT)
     names = [file.rfilename for file in info.siblings or []]
     chosen = choose_files(source, names, projector=projector)
     if not (chosen := chosen or _only_choice(source, names, projector)):
         offered = ", ".join(name for name in names if name.endswith(".gguf")) or "none"
         raise HubUnavailable(f"{source} matches no file. The repository's GGUF files: {offered}")
-    return download(source.repo, chosen, revision=info.sha)
+    return chosen, info.sha
+
+
+def fetch(source: HubFile, *, projector: bool = False) -> list[Path]:
+    cached = find_cached(source, projector=projector)
+    return cached or download(source.repo, *find_remote(source, projector=projector))
 
 
 def download(repo: str, names: Sequence[str], revision: str | None = None) -> list[Path]:
@@ -85,7 +105,7 @@ def download(repo: str, names: Sequence[str], revision: str | None = None) -> li
 
     with _hub_errors(repo):
         needed = sum(
-            hub.get_hf_file_metadata(
+            _patiently(hub.get_hf_file_metadata)(
                 hub.hf_hub_url(repo, name, revision=revision), timeout=_ANSWER_TIMEOUT
             ).size
             or 0
@@ -97,7 +117,7 @@ def download(repo: str, names: Sequence[str], revision: str | None = None) -> li
             log.info("Downloading %.2f GB from %s into %s", needed / 1e9, repo, _hub_cache())
         bar = None if sys.stderr.isatty() else LoggedProgress
         return [
-            Path(hub.hf_hub_download(repo, name, revision=revision, tqdm_class=bar))
+            Path(_patiently(hub.hf_hub_download)(repo, name, revision=revision, tqdm_class=bar))
             for name in names
         ]
 
@@ -117,9 +137,10 @@ def _hub_errors(repo: str) -> Iterator[None]:
         yield
     except SetupError:
         raise
-    # The hub's client raises the errors of whichever HTTP library its release uses.
     except Exception as error:
-        if status := getattr(getattr(error, "response", None), "status_code", None):
+        if (status := _status_of(error)) in _BUSY_STATUSES:
+            raise HubUnavailable(f"The hub is busy (HTTP {status}). Try again later.") from None
+        if status:
             raise HubUnavailable(
                 f"The hub refused {repo} (HTTP {status}). Check the name, and set HF_TOKEN if "
                 "the repository is private or gated."

@@ -30,7 +30,7 @@ class Profile:
     header: Header | None = None
     """None while the file is still on the hub."""
     projector: str | None = None
-    projector_bytes: int = 0
+    projector_header: Header | None = None
     files: tuple[Path, ...] = ()
     identity: str = ""
     traits: TemplateTraits = field(default_factory=TemplateTraits)
@@ -39,6 +39,10 @@ class Profile:
     @property
     def family(self) -> Family:
         return family_of(self.header.architecture if self.header else "")
+
+    @property
+    def projector_bytes(self) -> int:
+        return sum(self.projector_header.tensor_bytes.values()) if self.projector_header else 0
 
     def is_current(self) -> bool:
         """Whether the files are still the ones that were read."""
@@ -70,7 +74,7 @@ def resolve_profile(model: ModelSettings, folder: Path, *, download: bool) -> Pr
         path=str(parts[0]),
         header=header,
         projector=projector_name,
-        projector_bytes=sum(read_header(projector).tensor_bytes.values()) if projector else 0,
+        projector_header=read_header(projector) if projector else None,
         files=(*parts, *projector),
         identity=_identity(parts + projector),
         traits=read_traits(_template(model, header, folder)),

@@ -13,7 +13,7 @@ def check(
 ) -> None:
     """Show each model's command line, adjustments and memory, without starting anything."""
     from llama_gateway.config.loading import ConfigSource
-    from llama_gateway.engine.report import report_on
+    from llama_gateway.launch.report import report_on
     from llama_gateway.telemetry.logs import configure_logging
 
     settings = ConfigSource.choose(config, flags or ()).load()
@@ -28,7 +28,7 @@ def check(
 
 
 def _as_text(name: str, report: dict[str, Any]) -> str:
-    from llama_gateway.engine.advice import size_text
+    from llama_gateway.launch.advice import size_text
 
     lines = [shlex.join(report["argv"])] if report["argv"] else []
     if memory := report["memory"]:

@@ -58,9 +58,9 @@ def _config_text(words: list[str], config: str | None) -> str:
 
 def _suitable_recipe(config: str | None) -> tuple[str, int | None]:
     from llama_gateway.config.loading import ConfigSource
-    from llama_gateway.engine.hardware import drives_display, read_hardware
-    from llama_gateway.engine.preparation import load_binary
-    from llama_gateway.engine.suitability import choose_recipe
+    from llama_gateway.launch.hardware import drives_display, read_hardware
+    from llama_gateway.launch.preparation import load_binary
+    from llama_gateway.launch.suitability import choose_recipe
 
     binary = load_binary(ConfigSource.choose(config).load())
     choice = choose_recipe(read_hardware(binary.path), binary.has("--fit"), drives_display())

@@ -5,7 +5,7 @@ def pull(config: options.Config = None) -> None:
     """Download the engine and the models ahead of time."""
     from llama_gateway.catalog.profile import resolve_profile
     from llama_gateway.config.loading import ConfigSource
-    from llama_gateway.engine.preparation import check_flags, load_binary
+    from llama_gateway.launch.preparation import check_flags, load_binary
     from llama_gateway.telemetry.logs import configure_logging
 
     settings = ConfigSource.choose(config).load()

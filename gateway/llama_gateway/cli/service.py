@@ -35,6 +35,7 @@ TimeoutStopSec={stop_time}
 # An engine that the kernel kills for memory is restarted by the gateway.
 OOMPolicy=continue
 LimitMEMLOCK=infinity
+LimitNOFILE=65536
 
 [Install]
 WantedBy=default.target
@@ -46,7 +47,8 @@ def service(
     config: options.Config = None,
 ) -> None:
     """Print, or install, a systemd user unit."""
-    from llama_gateway.config.loading import VARIABLE_PREFIX, ConfigSource, user_config_path
+    from llama_gateway.config.layers import VARIABLE_PREFIX
+    from llama_gateway.config.loading import ConfigSource, user_config_path
 
     source = ConfigSource.choose(config)
     settings, secrets = source.load(), user_config_path().with_name("service.env")

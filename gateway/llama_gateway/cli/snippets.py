@@ -1,9 +1,11 @@
 """Each client's configuration, written from what a running gateway offers."""
 
-import json
+import io
 import re
 import shlex
 from dataclasses import dataclass
+
+from ruamel.yaml import YAML
 
 from llama_gateway.cli.curl import curl_line
 from llama_gateway.cli.remote import Remote
@@ -65,24 +67,25 @@ class Offer:
         return next((entry for entry in self.entries if entry["kind"] == kind), None)
 
 
-def _block(keys: Json, indent: int) -> str:
-    """YAML lines. A value is written as JSON unless it is a plain word."""
-
-    def plain(value: object) -> str:
-        is_word = isinstance(value, str) and re.fullmatch(r"[A-Za-z][\w./:-]{4,}\w", value)
-        return str(value) if is_word else json.dumps(value)
-
-    return "\n".join(f"{' ' * indent}{key}: {plain(value)}" for key, value in keys.items())
+def _as_yaml(heading: list[str], keys: Json, remarks: list[str]) -> str:
+    yaml, text = YAML(), io.StringIO()
+    # Hermes reads YAML 1.1, where more words need quotes.
+    yaml.version, yaml.width = (1, 1), 4096
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.representer.ignore_aliases = lambda _: True
+    yaml.dump(keys, text)
+    body = text.getvalue().partition("---\n")[2].rstrip()
+    return "\n".join([*(f"# {line}" for line in heading), body, *(f"  # {x}" for x in remarks)])
 
 
 def for_continue(offer: Offer) -> str:
     context = offer.chat["context_length"]
 
-    def entry(title: str, model: str, roles: list[str], limit: int = 0, **more: object) -> str:
+    def entry(title: str, model: str, roles: list[str], limit: int = 0, **more: object) -> Json:
         keys = {"provider": "openai", "model": model, "apiBase": offer.base, "apiKey": offer.key}
         options = {"contextLength": context, "maxTokens": min(limit, context // 4)}
         sized = {"defaultCompletionOptions": options} if limit else {}
-        return f"  - name: {title}\n" + _block({**keys, "roles": roles, **sized, **more}, 4)
+        return {"name": title, **keys, "roles": roles, **sized, **more}
 
     abilities = ["tool_use", *(["image_input"] if offer.chat["vision"] else [])]
     entries = [
@@ -104,14 +107,17 @@ def for_continue(offer: Offer) -> str:
             requestOptions={"headers": {"X-Priority": "high"}},
         ),
     ]
+    missing = []
     for kind, role in (("embedding", "embed"), ("rerank", "rerank")):
-        model = offer.first(kind)
-        missing = f"  # For the role `{role}`, add a model with `kind: {kind}` to the gateway."
-        entries.append(entry(f"Local {role}", model["id"], [role]) if model else missing)
-    heading = "# Save as ~/.continue/config.yaml, or copy the entries under `models` into yours."
-    return "\n".join(
-        [heading, "name: llama-gateway\nversion: 1.0.0\nschema: v1\nmodels:", *entries]
-    )
+        if model := offer.first(kind):
+            entries.append(entry(f"Local {role}", model["id"], [role]))
+        else:
+            missing.append(
+                f"For the role `{role}`, add a model with `kind: {kind}` to the gateway."
+            )
+    heading = "Save as ~/.continue/config.yaml, or copy the entries under `models` into yours."
+    keys = {"name": "llama-gateway", "version": "1.0.0", "schema": "v1", "models": entries}
+    return _as_yaml([heading], keys, missing)
 
 
 def for_hermes(offer: Offer) -> str:
@@ -127,20 +133,20 @@ def for_hermes(offer: Offer) -> str:
         f"Hermes needs a context of {_HERMES_LEAST_CONTEXT:,}, and the model has {context:,}"
     )
     left_out = {} if offer.chat["vision"] else {"vision": "the model has no `mmproj`"}
-    lines = ["# Merge into config.yaml in HERMES_HOME (~/.hermes)."]
+    heading, keys = ["Merge into config.yaml in HERMES_HOME (~/.hermes)."], {}
     if context >= _HERMES_LEAST_CONTEXT:
-        lines.append("# Leave `model` out to keep your main model, and run only side tasks here.")
-        lines += ["model:", _block(server | {"default": offer.in_mode("coding")}, 2)]
+        heading.append("Leave `model` out to keep your main model, and run only side tasks here.")
+        keys["model"] = server | {"default": offer.in_mode("coding")}
     else:
         left_out["compression"] = too_small
-        lines.append(f"# This cannot be the main model: {too_small}.")
-    lines.append("auxiliary:")
-    for task, (work, timeout) in _HERMES_TASKS.items():
-        if task in left_out:
-            lines.append(f"  # {task} is left out: {left_out[task]}.")
-        else:
-            lines += [f"  {task}:", _block(server | {"model": names[work], "timeout": timeout}, 4)]
-    return "\n".join(lines)
+        heading.append(f"This cannot be the main model: {too_small}.")
+    tasks = {
+        task: server | {"model": names[work], "timeout": timeout}
+        for task, (work, timeout) in _HERMES_TASKS.items()
+        if task not in left_out
+    }
+    remarks = [f"{task} is left out: {reason}." for task, reason in left_out.items()]
+    return _as_yaml(heading, {**keys, "auxiliary": tasks}, remarks)
 
 
 def for_lightrag(offer: Offer) -> str:

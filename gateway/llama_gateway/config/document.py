@@ -3,17 +3,23 @@
 import codecs
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.constructor import DuplicateKeyError
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.events import ScalarEvent
 from ruamel.yaml.scalarbool import ScalarBoolean
 
 from llama_gateway.errors import ConfigError
+
+_DEEPEST = 33
+_MOST_VALUES = 200_000
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class Document:
         return cls(path, text, encoding, parse_mapping(text, str(path)))
 
     def values(self) -> dict[str, Any]:
-        return {str(key): plain(value) for key, value in self.tree.items()}
+        return dict(plain(self.tree))
 
     def locate(self, keys: Sequence[object]) -> str:
         """`file:line` of the deepest of these nested keys that the file has."""
@@ -76,13 +82,28 @@ def parse_mapping(text: str, origin: str) -> CommentedMap:
         line = error.problem_mark.line if error.problem_mark else 0
         problem = _explain(error, [*text.split("\n"), ""][line])
         raise ConfigError(f"{origin}:{line + 1}: {problem}") from None
-    except (YAMLError, ValueError, TypeError, RecursionError) as error:
-        raise ConfigError(f"{origin}: this is not YAML: {error}") from None
+    except Exception as error:  # The parser takes `-_` for a number, and fails in ways of its own.
+        raise ConfigError(
+            f"{origin}{_line_of(text)}: this cannot be read as YAML ({error}). Put a value that is "
+            "meant as text in quotes"
+        ) from None
     if tree is None:
         return CommentedMap()
     if not isinstance(tree, CommentedMap):
         raise ConfigError(f"{origin}:1: expected `key: value` lines, such as `models:`")
     return tree
+
+
+def _line_of(text: str) -> str:
+    """`:LINE` of the first plain value that cannot be read alone, if there is one."""
+    with suppress(Exception):
+        for event in YAML().parse(text):
+            if isinstance(event, ScalarEvent) and not event.style:
+                try:
+                    YAML().load(f"key: {event.value}")
+                except Exception:
+                    return f":{event.start_mark.line + 1}"
+    return ""
 
 
 def _explain(error: MarkedYAMLError, line: str) -> str:
@@ -102,14 +123,19 @@ def _explain(error: MarkedYAMLError, line: str) -> str:
     )
 
 
-def plain(node: Any, depth: int = 0) -> Any:
-    """The node in built-in types."""
-    if depth > 32:
-        raise ConfigError("The config nests too deeply, or an anchor refers to itself.")
-    if isinstance(node, dict):
-        return {str(key): plain(value, depth + 1) for key, value in node.items()}
-    if isinstance(node, list):
-        return [plain(item, depth + 1) for item in node]
-    if node is None or isinstance(node, bool | ScalarBoolean):
-        return node if node is None else bool(node)
-    return next((kind(node) for kind in (int, float) if isinstance(node, kind)), str(node))
+def plain(tree: Any) -> Any:
+    """The tree in built-in types."""
+    visited = count()
+
+    def convert(node: Any, depth: int) -> Any:
+        if depth > _DEEPEST or next(visited) > _MOST_VALUES:
+            raise ConfigError("The config nests too deeply, or its anchors repeat without end.")
+        if isinstance(node, dict):
+            return {str(key): convert(value, depth + 1) for key, value in node.items()}
+        if isinstance(node, list):
+            return [convert(item, depth + 1) for item in node]
+        if node is None or isinstance(node, bool | ScalarBoolean):
+            return node if node is None else bool(node)
+        return next((kind(node) for kind in (int, float) if isinstance(node, kind)), str(node))
+
+    return convert(tree, 0)

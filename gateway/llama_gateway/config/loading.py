@@ -1,7 +1,6 @@
 """From a file or pasted flags, the environment and the command line to checked settings."""
 
 import os
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,15 +10,13 @@ import platformdirs
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from llama_gateway.config.document import Document, parse_mapping, plain
+from llama_gateway.config.document import Document
+from llama_gateway.config.layers import VARIABLE_PREFIX, layer, merge_layers
 from llama_gateway.config.pasted import parse_pasted
 from llama_gateway.config.recipes import STARTER, recipes
 from llama_gateway.config.settings import KeyProblem, Settings
 from llama_gateway.errors import ConfigError
 from llama_gateway.state import APP_NAME
-
-VARIABLE_PREFIX = "LLAMA_GATEWAY_"
-_MAPPINGS = ("limits", "models", "aliases")
 
 
 def user_config_path() -> Path:
@@ -62,42 +59,20 @@ class ConfigSource:
 
     def load(self) -> Settings:
         document = Document.read(self.file) if self.file else None
-        keys = document.values() if document else {}
-        origins: dict[str, str] = {}
-        for key, value in _variables().items():
-            merges = key == "limits" and isinstance(keys.get(key), dict)
-            keys[key] = keys[key] | value if merges else value
-            origins[key] = VARIABLE_PREFIX + key.upper()
-        for key, value in self.pasted.items():
-            keys[key], origins[key] = value, "Pasted flags"
-        if self.listen:
-            keys["listen"], origins["listen"] = self.listen, "--listen"
+        flags = layer(self.pasted, "Pasted flags")
+        flags |= layer({"listen": self.listen}, "--listen") if self.listen else {}
+        keys, origins = merge_layers(flags, document.values() if document else {})
         folder = self.file.parent if self.file else Path.cwd()
 
         def origin(path: Sequence[str]) -> str:
-            return origins.get(path[0]) or (document.locate(path) if document else "Settings")
+            given = origins.get(tuple(path[:1])) or origins.get(tuple(path[:2]))
+            return given or (document.locate(path) if document else "Settings")
 
         try:
             return Settings.model_validate(keys, context={"folder": folder, "origin": origin})
         except ValidationError as error:
             problems = [_describe(problem, origin) for problem in error.errors()]
             raise ConfigError("\n".join(problems)) from None
-
-
-def _variables() -> dict[str, Any]:
-    keys: dict[str, Any] = {}
-    for key in Settings.model_fields:
-        name = VARIABLE_PREFIX + key.upper()
-        if not (text := os.environ.get(name, "").strip()):
-            continue
-        if key in _MAPPINGS:
-            keys[key] = plain(parse_mapping(text, name))
-        elif key in ("engine", "state_dir") and not text.startswith("~"):
-            # A variable's path starts from the working directory, not from the file.
-            keys[key] = Path((key == "engine" and shutil.which(text)) or text).absolute()
-        else:
-            keys[key] = text
-    return keys
 
 
 def _describe(problem: ErrorDetails, origin: Callable[[Sequence[str]], str]) -> str:

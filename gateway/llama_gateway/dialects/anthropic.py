@@ -161,11 +161,4 @@ def _content(block: Block) -> Json:
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 
-MESSAGES = Dialect(
-    "/v1/chat/completions",
-    Form.CHAT,
-    MessagesWriter,
-    read_request,
-    anthropic_error,
-    is_engines_own=False,
-)
+MESSAGES = Dialect(Form.CHAT, MessagesWriter, read_request, anthropic_error, is_engines_own=False)

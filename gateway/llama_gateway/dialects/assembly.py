@@ -22,7 +22,6 @@ def assemble_native(chunks: list[Json]) -> Json:
 
 
 def _envelope(chunks: list[Json]) -> Json:
-    """With several choices, the engine reports the usage of the first."""
     return next((chunk for chunk in chunks if "usage" in chunk), chunks[-1])
 
 

@@ -16,6 +16,11 @@ class Form(StrEnum):
     CHAT = "chat"
     TEXT = "text"
     NATIVE = "native"
+    INFILL = "infill"
+
+    @property
+    def is_native(self) -> bool:
+        return self in (Form.NATIVE, Form.INFILL)
 
 
 class Writer(ABC):
@@ -39,7 +44,6 @@ class Writer(ABC):
 
 @dataclass(frozen=True)
 class Dialect:
-    engine_path: str
     form: Form
     writer: type[Writer]
     read: Callable[[Json], Json] = dict

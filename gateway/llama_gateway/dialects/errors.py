@@ -1,15 +1,9 @@
-"""Errors on the wire, and the engine's errors in the gateway's terms."""
+"""Errors on the wire."""
 
 import re
 
 from llama_gateway.dialects.wire import Json
-from llama_gateway.errors import (
-    ApiError,
-    ContextOverflow,
-    EngineFault,
-    EngineRefusal,
-    InvalidRequest,
-)
+from llama_gateway.errors import ApiError, ContextOverflow
 
 # Hermes takes these for an overflow or a lost connection, whatever the status, and then
 # compresses the conversation or sends it to a cloud model.
@@ -23,21 +17,6 @@ _MISREAD = {
 }
 _MISREAD_PATTERNS = [(re.compile(words, re.IGNORECASE), safe) for words, safe in _MISREAD.items()]
 
-# The engine answers 500 to many of its client's mistakes.
-_CLIENT_MISTAKES = [
-    (re.compile(words, re.IGNORECASE), field)
-    for words, field in [
-        (r"Failed to parse tools|tool_choice", "tools"),
-        (r"schema|response_format", "response_format"),
-        (r"grammar", "grammar"),
-        (r"image|audio|Failed to parse messages|tool call arguments|Jinja|\brole\b", "messages"),
-        (r"n_cmpl", "n"),
-        (r"logprobs", "logprobs"),
-        (r"\"input\"|input content|documents", "input"),
-        (r"\"prompt\"|'prompt'|prompt contains|empty prompt", "prompt"),
-        (r"json\.exception|must be|cannot be|Unsupported param|is required|Missing", None),
-    ]
-]
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -45,24 +24,6 @@ _ANTHROPIC_TYPES = {
     413: "request_too_large",
     503: "overloaded_error",
 }
-
-
-def translate_refusal(refusal: EngineRefusal, context: int, prompt_field: str) -> ApiError:
-    message, details = str(refusal), refusal.details
-    if details.get("type") == "exceed_context_size_error":
-        return ContextOverflow(context, details.get("n_prompt_tokens", 0), prompt_field)
-    if match := re.search(r"input \((\d+) tokens\) is too large.*batch size: (\d+)", message):
-        return ContextOverflow(int(match[2]), int(match[1]), prompt_field)
-    if refusal.status == 501:
-        return InvalidRequest(message, param="model", code="not_supported")
-    # This one quotes the model's own output, which is no mistake of the client's.
-    if not message.startswith("Failed to parse input"):
-        for pattern, field in _CLIENT_MISTAKES:
-            if pattern.search(message):
-                return InvalidRequest(message[:1000], param=field)
-    if 400 <= refusal.status < 500:
-        return InvalidRequest(message[:1000])
-    return EngineFault(f"The engine failed: {message[:1000]}")
 
 
 def safe_message(error: ApiError) -> str:

@@ -66,6 +66,8 @@ class ChatWriter(TextWriter):
             if choices[0].get("finish_reason"):
                 earlier, self._finish = self._release(None), chunk
                 return earlier
+            if self._finish:  # Of another choice.
+                return self._release(None) + super().event(chunk)
         return super().event(chunk)
 
     def end(self) -> bytes:
@@ -95,7 +97,7 @@ def _to_function_call(choices: list[Json], key: str) -> None:
             choice["finish_reason"] = "function_call"
 
 
-CHAT = Dialect("/v1/chat/completions", Form.CHAT, ChatWriter)
-COMPLETIONS = Dialect("/v1/completions", Form.TEXT, TextWriter, prompt_field="prompt")
-NATIVE = Dialect("/completion", Form.NATIVE, NativeWriter, prompt_field="prompt")
-INFILL = Dialect("/infill", Form.NATIVE, NativeWriter, prompt_field="input_prefix")
+CHAT = Dialect(Form.CHAT, ChatWriter)
+COMPLETIONS = Dialect(Form.TEXT, TextWriter, prompt_field="prompt")
+NATIVE = Dialect(Form.NATIVE, NativeWriter, prompt_field="prompt")
+INFILL = Dialect(Form.INFILL, NativeWriter, prompt_field="input_prefix")

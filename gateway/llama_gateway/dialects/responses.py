@@ -212,10 +212,5 @@ class ResponsesWriter(BlockWriter):
 
 
 RESPONSES = Dialect(
-    "/v1/chat/completions",
-    Form.CHAT,
-    ResponsesWriter,
-    read_request,
-    prompt_field="input",
-    is_engines_own=False,
+    Form.CHAT, ResponsesWriter, read_request, prompt_field="input", is_engines_own=False
 )

@@ -1,1 +1,1 @@
-"""The llama-server program: install, hardware, launch plan, process and failures."""
+"""One running llama-server."""

@@ -10,8 +10,13 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from weakref import WeakSet
 
 import psutil
+
+from llama_gateway.engine.endpoint import Endpoint
+from llama_gateway.engine.transport import Exchange
+from llama_gateway.launch.binary import child_environment
 
 _LONGEST_LINE = 2000
 # The read ends when the gateway's end of the pipe closes, which even SIGKILL brings about.
@@ -62,31 +67,42 @@ class ChildProcess:
         argv: Sequence[str],
         env: dict[str, str],
         folder: Path,
-        scratch: Path,
         on_line: Callable[[str], None],
+        on_exit: Callable[[int], None],
     ) -> None:
-        """`scratch` is removed when the child ends. `on_line` is called from another thread."""
-        self._guard = Guard(scratch)
+        """`on_line` is called from another thread."""
+        self._endpoint = endpoint = Endpoint.create()
+        self.argv = [*argv, *endpoint.flags]
+        self._guard = Guard(endpoint.folder)
         try:
-            self._process = self._guard.spawn(argv, env, folder)
+            env = child_environment(env | endpoint.variables)
+            self._process = self._guard.spawn(self.argv, env, folder)
         except (OSError, ValueError):
             self._guard.release()
             raise
         self.pid = self._process.pid
         self._loop = asyncio.get_running_loop()
         self.exit_code: asyncio.Future[int] = self._loop.create_future()
+        self._exchanges: WeakSet[Exchange] = WeakSet()
         reader = threading.Thread(target=self._drain, args=[on_line], daemon=True)
         reader.start()
-        threading.Thread(target=self._reap, args=[reader, scratch], daemon=True).start()
+        threading.Thread(target=self._reap, args=[reader, on_exit], daemon=True).start()
+
+    async def send(self, path: str, body: bytes | None) -> Exchange:
+        self._exchanges.add(exchange := Exchange())
+        await exchange.begin(self._endpoint, path, body)
+        return exchange
 
     async def stop(self, grace: float) -> None:
         """Ask the child to end, and kill it if it has not within `grace` seconds."""
+        for exchange in list(self._exchanges):
+            exchange.drop()  # While a client is connected, the engine ignores SIGTERM.
         try:
             self._guard.terminate()
             await asyncio.wait([self.exit_code], timeout=grace)
         finally:
             self.kill()
-        await asyncio.wait([self.exit_code])
+            await asyncio.wait([self.exit_code])
 
     def kill(self) -> None:
         self._process.kill()
@@ -101,7 +117,7 @@ class ChildProcess:
         try:
             child = psutil.Process(self.pid)  # It may be a script around the real engine.
             return [read(process) for process in (child, *child.children(recursive=True))]
-        except psutil.Error:
+        except (psutil.Error, OSError):
             return []
 
     def _drain(self, on_line: Callable[[str], None]) -> None:
@@ -113,10 +129,15 @@ class ChildProcess:
                     on_line(piece.decode(errors="replace").rstrip())
                 starts_line = piece.endswith(b"\n")
 
-    def _reap(self, reader: threading.Thread, scratch: Path) -> None:
+    def _reap(self, reader: threading.Thread, on_exit: Callable[[int], None]) -> None:
         code = self._process.wait()
         self._guard.release()
         reader.join(timeout=2)
-        shutil.rmtree(scratch, ignore_errors=True)
+        shutil.rmtree(self._endpoint.folder, ignore_errors=True)
+
+        def report() -> None:
+            self.exit_code.set_result(code)
+            on_exit(code)
+
         with suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self.exit_code.set_result, code)
+            self._loop.call_soon_threadsafe(report)

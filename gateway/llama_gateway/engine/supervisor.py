@@ -1,51 +1,35 @@
-"""Keeps one model's engine running. One loop owns its state."""
+"""Keeps one model's engine running. It alone knows whether the model is ready."""
 
 import asyncio
 import logging
-import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from enum import StrEnum
-from functools import partial
+from pathlib import Path
 from typing import Protocol
 
-from llama_gateway.catalog.header import Header
-from llama_gateway.catalog.profile import Profile, resolve_profile
-from llama_gateway.config.settings import ModelSettings, Settings
-from llama_gateway.engine.advice import blockers, slow_cpu_warning, warnings
-from llama_gateway.engine.architectures import explain_failed_start
-from llama_gateway.engine.failures import Cause, Failure
-from llama_gateway.engine.instance import Instance
-from llama_gateway.engine.learned import Learned
-from llama_gateway.engine.plan import Plan, served_context
-from llama_gateway.engine.preparation import Facts, gather_facts
-from llama_gateway.engine.recovery import next_attempt
+from llama_gateway.config.model_config import ModelConfig
+from llama_gateway.engine.host import Host
+from llama_gateway.engine.instance import Instance, Owner
+from llama_gateway.engine.model_files import ModelFiles
+from llama_gateway.engine.quirks import repeated_embedding
+from llama_gateway.engine.states import State, check_transition
 from llama_gateway.errors import EngineLost, GatewayError, Unavailable
+from llama_gateway.launch.advice import blockers, slow_cpu_warning, warnings
+from llama_gateway.launch.failures import Cause, Failure
+from llama_gateway.launch.learned import Learned, launch_settings
+from llama_gateway.launch.plan import Plan, served_context
+from llama_gateway.launch.recovery import RETRY_DELAYS, final_verdict, plan_restart
 from llama_gateway.state import write_record
-from llama_gateway.threads import in_thread
+from llama_gateway.tasks import Background, Changes, now, surviving
 
 _LOG_LINES = 1000
 _STEADY_AFTER = 60
-_INTERRUPTED_STARTS = 3
-_RESTART_DELAYS = (0.1, 0.5, 1, 2, 4, 8, 15)
-_RETRY_DELAYS = (5, 10, 20, 40, 80, 160, 300)
-_OUT_OF_OPTIONS = (
-    " No setting that the gateway may change helps. Close other programs that hold memory, or "
-    "take a smaller quant."
-)
+_WAITING = (State.BACKOFF, State.FAILED)
 log = logging.getLogger(__name__)
 
 
-class State(StrEnum):
-    STOPPED = "stopped"
-    STARTING = "starting"
-    READY = "ready"
-    STOPPING = "stopping"
-    BACKOFF = "backoff"
-    FAILED = "failed"
-
-
-class Warmth(Protocol):
+class CacheHooks(Protocol):
     """What carries conversations from one run of the engine to the next."""
 
     def launch_flags(self, plan: Plan) -> list[str]: ...
@@ -53,216 +37,199 @@ class Warmth(Protocol):
     async def save(self, instance: Instance) -> None: ...
 
 
-class Listener(Protocol):
-    def state_changed(self, supervisor: "Supervisor") -> None: ...
-    def restarted(self, supervisor: "Supervisor", cause: Cause) -> None: ...
-
-
 class Supervisor:
-    def __init__(self, name: str, settings: Settings, warmth: Warmth, listener: Listener) -> None:
-        self.name = name
-        self.settings = settings
+    def __init__(
+        self,
+        config: ModelConfig,
+        files: ModelFiles,
+        cache: CacheHooks,
+        host: Host,
+        background: Background,
+        on_change: Callable[[], None],
+        on_restart: Callable[[Cause], None],
+    ) -> None:
+        self.name = config.name
         self.state = State.STOPPED
-        self.has_generated = False
+        self.last_start_worked: bool | None = None
         self.restarts = 0
         self.last_error: str | None = None
         self.plan: Plan | None = None
         self.instance: Instance | None = None
-        self.known_profile: Profile | None = None
+        """Also while it starts and stops. To send it anything, await `ready`."""
         self.log: deque[str] = deque(maxlen=_LOG_LINES)
-        self._header: Header | None = None
-        self._warmth = warmth
-        self._listener = listener
-        self._resolving: asyncio.Task[Profile] | None = None
-        self._loop: asyncio.Task[None] | None = None
-        self._retry_now = asyncio.Event()
-        self._learned: dict[object, Learned] = {}
+        self._config, self._files, self._cache = config, files, cache
+        self._host, self._background = host, background
+        self._on_change, self._on_restart = on_change, on_restart
+        self._changes = Changes()
+        self._task: asyncio.Task[None] | None = None
+        self._launched_with = config.settings
+        self._unproven: dict[Path, Learned] = {}
         self._failures_in_a_row = 0
 
     @property
-    def model(self) -> ModelSettings:
-        return self.settings.models[self.name]
+    def serving(self) -> Instance | None:
+        """For those who only look, and would rather go without than wait."""
+        return self.instance if self.state is State.READY else None
+
+    @property
+    def ready_slots(self) -> int:
+        return self.serving.plan.model.slots if self.serving else 0
+
+    @property
+    def is_outdated(self) -> bool:
+        before, after = self._launched_with, self._config.settings
+        if before is after:
+            return False
+        old, new = before.models[self.name], after.models[self.name]
+        return (
+            launch_settings(old) != launch_settings(new)
+            or before.engine != after.engine
+            or (new.warm_cache and not old.warm_cache)
+        )
 
     @property
     def context(self) -> int:
         """Per slot: what is really served, or until that is known, what will be asked for."""
-        if launch := self.instance or self.plan:
-            return launch.context
-        return served_context(self.model, self._header)
+        if self.instance and not self.is_outdated:
+            return self.instance.context
+        if self.plan and self.plan.profile is self._files.current and not self.is_outdated:
+            return self.plan.context
+        return served_context(self._config.keys, self._files.header)
 
-    def failure(self) -> Unavailable:
-        return Unavailable(f"{self.name} cannot start. {self.last_error}", code="model_failed")
+    async def ready(self) -> Instance:
+        """Waits through starts and restarts, and raises if the model cannot start."""
+        while not self.serving:
+            self.raise_if_failed()
+            await self._changes.next()
+        return self.serving
 
-    def update(self, settings: Settings) -> None:
-        """Take new settings that leave the command line as it is."""
-        self.settings = settings
-        if self.instance:
-            self.instance.stall_timeout = self.model.stall_timeout
+    async def next_stop(self) -> None:
+        """Waits until the present run has ended, though another may have begun by then."""
+        if self._task:
+            await asyncio.wait([self._task])
 
-    async def read_header(self) -> None:
-        """If the file is here already, so that the context is known before the first load."""
-        look = partial(resolve_profile, self.model, self.settings.folder, download=False)
-        if not self._header and not self._loop:
-            with suppress(GatewayError):  # It is reported when the model is first asked for.
-                self._header = (await in_thread(look)).header or self._header
+    def raise_if_failed(self) -> None:
+        if self.state is State.FAILED:
+            raise self.cannot_start(self.last_error)
 
-    async def profile(self) -> Profile:
-        """The model's profile, downloading its files first if need be."""
-        if self.known_profile:
-            return self.known_profile
-        if not self._resolving or self._resolving.done():
-            self._resolving = asyncio.create_task(self._resolve())
-            self._resolving.add_done_callback(lambda task: task.cancelled() or task.exception())
-        return await asyncio.shield(self._resolving)
+    def cannot_start(self, cause: object) -> Unavailable:
+        return Unavailable(f"{self.name} cannot start. {cause}", code="model_failed")
 
     def start(self) -> None:
-        if not self._loop:
-            self._failures_in_a_row = 0
-            self._loop = asyncio.create_task(self._run())
+        self._failures_in_a_row, self._launched_with = 0, self._config.settings
+        self._task = self._background.spawn(self._run, f"Supervising {self.name}")
+        self._task.add_done_callback(self._on_task_done)
+        self._enter(State.STARTING)
 
     def retry(self) -> None:
         """Cut short the wait of a model that has failed."""
-        if self._loop and self.state is State.FAILED:
-            self._retry_now.set()
+        if self.state is State.FAILED:
             self._enter(State.STARTING)
 
-    async def stop(self, *, save: bool = True) -> None:
-        if not (loop := self._loop):
+    def stop(self, *, save: bool = True) -> None:
+        """Begin to stop. A second call that does not `save` ends the first one's saving."""
+        if not self._task:
             return
-        instance = self.instance if self.state is State.READY else None
+        if not (save and self.state in (State.READY, State.STOPPING)):
+            self._task.cancel()
         self._enter(State.STOPPING)
-        try:
-            if instance and save:
-                await self._warmth.save(instance)
-        finally:
-            if not loop.cancelling():
-                loop.cancel()
-            await asyncio.wait([loop])
-            self._loop = None
-            self._enter(State.STOPPED)
-
-    async def _resolve(self) -> Profile:
-        model, folder = self.model, self.settings.folder
-        if not self._loop:
-            self._enter(State.STARTING)
-        try:
-            profile = await in_thread(lambda: resolve_profile(model, folder, download=True))
-        except GatewayError as error:
-            problem = f"{self.settings.locate('models', self.name, 'model')}: {error}"
-            if not self._loop:
-                self._fail(problem)
-            raise type(error)(problem) from None
-        self.known_profile, self._header = profile, profile.header
-        if not self._loop:
-            self._enter(State.STOPPED)
-        self.retry()
-        return profile
 
     async def _run(self) -> None:
         while self.state is not State.STOPPING:
             self._enter(State.STARTING)
-            self._retry_now.clear()
             try:
                 delay = await self._launch_and_serve()
-            except GatewayError as error:
-                delay = self._give_up(str(error))
             except Exception as error:
-                log.exception("%s: the supervisor met an error of its own", self.name)
-                delay = self._give_up(f"Internal error: {error!r}")
+                delay = self._give_up(error)
             with suppress(TimeoutError):
                 async with asyncio.timeout(delay):
-                    await self._retry_now.wait()
+                    await self._changes.until(lambda: self.state not in _WAITING)
+
+    def _on_task_done(self, _: object) -> None:
+        self._task = None
+        self._enter(State.STOPPING)
+        self._enter(State.STOPPED)
 
     async def _launch_and_serve(self) -> float:
         """Run the engine until it fails. Gives the seconds to wait before the next launch."""
-        if self.known_profile and not self.known_profile.is_current():
-            self.known_profile = None
-        profile = await self.profile()
-        facts = await in_thread(lambda: gather_facts(self.settings, self.model, profile))
-        learned = self._learned.pop(facts.learned_file, None) or facts.remembered()
+        settings = self._launched_with = self._config.settings
+        profile = await self._files.profile()
+        facts = await self._host.gather_facts(settings, settings.models[self.name], profile)
+        learned = self._unproven.pop(facts.learned_file, None) or facts.remembered()
         plan = facts.plan(learned)
         self._announce(plan)
-        flags = self._warmth.launch_flags(plan)
-        instance = self.instance = Instance(plan, self.settings.folder, self.log, flags)
-        instance.stall_timeout = self.model.stall_timeout
+        flags = [*self._cache.launch_flags(plan), *repeated_embedding.launch_flags(plan)]
+        owner = Owner(lambda: self._config.keys.stall_timeout, self.log.append, self._on_failure)
+        self.instance = Instance(self._host, plan, settings.folder, owner, flags)
         try:
-            failure = await self._bring_up(instance)
-            if was_ready := failure is None:
-                if learned.steps:
-                    write_record(facts.learned_file, learned)
-                failure = await self._serve(instance)
+            async with self.instance.running() as instance:
+                failure = await self._bring_up(instance)
+                if was_ready := failure is None:
+                    if learned.steps:
+                        write_record(facts.learned_file, learned)
+                    failure = await self._serve(instance)
         finally:
-            await instance.stop()
             self.instance = None
-        assert failure
-        return self._recover(failure, facts, learned, was_ready)
+        if not failure or self.state is State.STOPPING:
+            return 0
+        in_a_row = self._failures_in_a_row
+        restart = plan_restart(failure, plan, learned, was_ready=was_ready, in_a_row=in_a_row)
+        if not restart:
+            raise GatewayError(final_verdict(failure))
+        log.warning("%s: %s Restarting.", self.name, restart.reason)
+        self._unproven = {facts.learned_file: restart.learned}
+        self._failures_in_a_row += bool(restart.delay)
+        self.last_error = str(failure)
+        self.restarts += 1
+        self._on_restart(failure.cause)
+        self._enter(State.BACKOFF)
+        return restart.delay
 
     async def _bring_up(self, instance: Instance) -> Failure | None:
-        started = time.monotonic()
+        started = now()
         if failure := await instance.prove():
-            return await explain_failed_start(failure, instance.plan)
-        try:
-            await self._warmth.restore(instance)
-        except EngineLost:
-            await instance.lost()
-            return Failure(Cause.KILLED, "llama-server ended while restoring the warm cache.")
-        if not self.has_generated and (slow := slow_cpu_warning(instance.plan, self.log.copy())):
+            return failure
+        with surviving("Restoring the warm cache"):
+            try:
+                await self._cache.restore(instance)
+            except EngineLost:
+                await instance.lost()
+                return Failure(Cause.KILLED, "llama-server ended while restoring the warm cache.")
+        if not self.last_start_worked and (
+            slow := slow_cpu_warning(instance.plan, self.log.copy())
+        ):
             log.warning("%s: %s", self.name, slow)
-        log.info("%s is ready after %.1f s.", self.name, time.monotonic() - started)
-        return None
+        log.info("%s is ready after %.1f s.", self.name, now() - started)
+        return instance.failure
 
-    async def _serve(self, instance: Instance) -> Failure:
-        since = time.monotonic()
-        self.has_generated = True
+    async def _serve(self, instance: Instance) -> Failure | None:
+        since, proofs = now(), instance.client.activity.completed
+        self.last_start_worked = True
         self._enter(State.READY)
-        failure = await instance.ended()
+        await self._changes.until(lambda: self.state is not State.READY)
+        if not instance.failure:
+            with surviving("Saving the warm cache"):
+                await self._cache.save(instance)
+        if instance.client.activity.completed > proofs or now() - since > _STEADY_AFTER:
+            self._failures_in_a_row = 0
+        return instance.failure
+
+    def _on_failure(self) -> None:
         if self.state is State.READY:
             self._enter(State.BACKOFF)
-        if instance.has_served or time.monotonic() - since > _STEADY_AFTER:
-            self._failures_in_a_row = 0
-        return failure
 
-    def _recover(self, failure: Failure, facts: Facts, learned: Learned, was_ready: bool) -> float:
+    def _give_up(self, error: Exception) -> float:
+        is_foreseen = isinstance(error, GatewayError)
+        self.last_error = str(error) if is_foreseen else f"Internal error: {error!r}"
+        log.error("%s cannot start. %s", self.name, self.last_error, exc_info=not is_foreseen)
         if self.state is State.STOPPING:
             return 0
-        assert self.plan
-        self.last_error = str(failure)
-        if better := next_attempt(failure, self.plan, learned):
-            self._learned = {facts.learned_file: better}
-            delay, remedy = 0.0, better.steps[-1]
-        elif was_ready or (
-            failure.cause in (Cause.KILLED, Cause.STALL)
-            and self._failures_in_a_row < _INTERRUPTED_STARTS
-        ):
-            self._learned = {facts.learned_file: learned}
-            delay, remedy = self._next_delay(_RESTART_DELAYS), failure.summary
-        else:
-            if failure.cause in (Cause.OUT_OF_VRAM, Cause.OUT_OF_RAM):
-                failure = Failure(
-                    failure.cause, failure.summary + _OUT_OF_OPTIONS, failure.last_lines
-                )
-            return self._give_up(str(failure))
-        log.warning("%s: %s Restarting.", self.name, remedy)
-        self.restarts += 1
-        self._listener.restarted(self, failure.cause)
-        self._enter(State.BACKOFF)
-        return delay
-
-    def _give_up(self, problem: str) -> float:
-        self._fail(problem)
-        delay = self._next_delay(_RETRY_DELAYS)
+        delay = RETRY_DELAYS[min(self._failures_in_a_row, len(RETRY_DELAYS) - 1)]
         log.info("%s will be tried again in %g s.", self.name, delay)
-        return delay
-
-    def _fail(self, problem: str) -> None:
-        log.error("%s cannot start. %s", self.name, problem)
-        self.last_error = problem
-        self.has_generated = False
-        self._enter(State.FAILED)
-
-    def _next_delay(self, delays: tuple[float, ...]) -> float:
         self._failures_in_a_row += 1
-        return delays[min(self._failures_in_a_row, len(delays)) - 1]
+        self.last_start_worked = False
+        self._enter(State.FAILED)
+        return delay
 
     def _announce(self, plan: Plan) -> None:
         said = (*self.plan.notes, *blockers(self.plan), *warnings(self.plan)) if self.plan else ()
@@ -277,5 +244,7 @@ class Supervisor:
 
     def _enter(self, state: State) -> None:
         if state is not self.state:
+            check_transition(self.state, state)
             self.state = state
-            self._listener.state_changed(self)
+            self._changes.announce()
+            self._on_change()

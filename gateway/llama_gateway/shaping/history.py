@@ -4,37 +4,40 @@ What becomes of a message depends only on those before it. So each turn's prompt
 one's, and the engine's cache survives.
 """
 
+from itertools import takewhile
+
 from llama_gateway.catalog.template import TemplateTraits
 from llama_gateway.dialects.fields import as_objects, text_part
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
+from llama_gateway.shaping.draft import Draft
 from llama_gateway.shaping.messages import clean_message, parts_of, text_of
-from llama_gateway.shaping.shaped import Shaped
 
 NEUTRAL_USER = {"role": "user", "content": "Continue."}
 NEUTRAL_ASSISTANT = {"role": "assistant", "content": "Understood."}
 _INSTRUCTIONS = ("system", "developer")
 
 
-def repair_history(shaped: Shaped, traits: TemplateTraits) -> None:
-    given = as_objects(shaped.body.get("messages"), "messages")
+def repair_history(draft: Draft, traits: TemplateTraits) -> None:
+    given = as_objects(draft.body.get("messages"), "messages")
     if not given:
         raise InvalidRequest("`messages` must hold at least one message.", param="messages")
-    repairs = shaped.adjustments
+    repairs = draft.adjustments
     cleaned = [clean_message(m, index, repairs) for index, m in enumerate(given)]
     history = rewrite(cleaned, traits, repairs)
-    shaped.prefill = _settle_ending(history, any(map(_is_question, cleaned)), traits, repairs)
-    shaped.body["messages"] = history
+    draft.prefill = _settle_ending(history, any(map(_is_question, cleaned)), traits, repairs)
+    draft.body["messages"] = history
 
 
 def rewrite(messages: list[Json], traits: TemplateTraits, repairs: dict[str, str]) -> list[Json]:
     history: list[Json] = []
+    leading = list(takewhile(lambda message: message["role"] in _INSTRUCTIONS, messages))
+    if len(leading) > 1 and not traits.takes_late_system:
+        merged = {"role": "system", "content": _joined(*(m["content"] for m in leading))}
+        messages = [merged, *messages[len(leading) :]]
+        repairs["system-merged"] = "The template takes one system message."
     for message in messages:
         if message["role"] in _INSTRUCTIONS and history and not traits.takes_late_system:
-            if history[-1]["role"] in _INSTRUCTIONS:
-                history[-1] = _merged(history[-1], message)
-                repairs["system-merged"] = "The template takes one system message."
-                continue
             message = _as_user(message, "[System message]")
             repairs["system-as-user"] = "The template takes a system message only at the start."
         if not traits.takes_tool_turns and (message["role"] == "tool" or "tool_calls" in message):
@@ -95,10 +98,6 @@ def _joined(*contents: str | list[Json]) -> str | list[Json]:
     if all(part["type"] == "text" for part in parts):
         return "\n\n".join(text_of(content) for content in contents if content)
     return parts
-
-
-def _merged(first: Json, second: Json) -> Json:
-    return {"role": "system", "content": _joined(first["content"], second["content"])}
 
 
 def _as_user(message: Json, label: str) -> Json:

@@ -5,7 +5,7 @@ from llama_gateway.config.settings import Alias, ModelSettings
 from llama_gateway.dialects.fields import as_whole
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
-from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.shaping.draft import Draft
 from llama_gateway.shaping.thinking import dig
 
 BUDGET_FIELD = "thinking_budget_tokens"
@@ -28,18 +28,18 @@ def take_limit(body: Json) -> int | None:
 
 
 def apply_limit(
-    shaped: Shaped, limit: int | None, alias: Alias, model: ModelSettings, context: int
+    draft: Draft, limit: int | None, alias: Alias, model: ModelSettings, context: int
 ) -> None:
     if alias.max_tokens and (limit is None or limit > alias.max_tokens):
         limit = alias.max_tokens
-        shaped.adjustments["limit-from-alias"] = f"The alias allows {limit} tokens."
+        draft.adjustments["limit-from-alias"] = f"The alias allows {limit} tokens."
     if limit is not None and limit > context:
         limit = context
-        shaped.adjustments["limit-clamped"] = f"The context holds only {context} tokens."
+        draft.adjustments["limit-clamped"] = f"The context holds only {context} tokens."
     if limit is None and (default := number_of(model.args, "--n-predict", -1)) > 0:
         limit = min(default, context)
     if limit is not None:
-        shaped.body["max_tokens"] = shaped.limit = limit
+        draft.body["max_tokens"] = draft.limit = limit
 
 
 def budget_within(tokens: int) -> int:
@@ -47,35 +47,34 @@ def budget_within(tokens: int) -> int:
     return max(tokens - min(tokens // 2, _ANSWER_RESERVE), 1)
 
 
-def apply_budget(shaped: Shaped, model: ModelSettings) -> None:
-    if not shaped.thinking:
+def apply_budget(draft: Draft, model: ModelSettings) -> None:
+    if not draft.thinking:
         return
-    spelled = (as_whole(dig(shaped.body, *path), ".".join(path)) for path in _BUDGET_SPELLINGS)
+    spelled = (as_whole(dig(draft.body, *path), ".".join(path)) for path in _BUDGET_SPELLINGS)
     if (own := next((budget for budget in spelled if budget is not None), None)) is not None:
-        shaped.has_own_budget = True
-        if (budget := own or 1) != shaped.body.get(BUDGET_FIELD):
-            set_budget(shaped, budget, "The request's own budget, as the engine reads it.")
+        draft.has_own_budget = True
+        if (budget := own or 1) != draft.body.get(BUDGET_FIELD):
+            _set_budget(draft, budget, "The request's own budget, as the engine reads it.")
         return
     budgets = [number_of(model.args, "--reasoning-budget", -1)]
-    budgets += [] if shaped.limit is None else [budget_within(shaped.limit)]
+    budgets += [] if draft.limit is None else [budget_within(draft.limit)]
     if budget := min((budget for budget in budgets if budget > 0), default=0):
-        set_budget(
-            shaped, budget, f"Thinking stops after {budget} tokens, to leave room to answer."
+        _set_budget(
+            draft, budget, f"Thinking stops after {budget} tokens, to leave room to answer."
         )
 
 
-def set_budget(shaped: Shaped, budget: int, reason: str) -> None:
-    shaped.body[BUDGET_FIELD] = budget
-    shaped.adjustments["thinking-budget"] = reason
+def _set_budget(draft: Draft, budget: int, reason: str) -> None:
+    draft.body[BUDGET_FIELD] = budget
+    draft.adjustments["thinking-budget"] = reason
 
 
-def apply_width(shaped: Shaped, slots: int) -> None:
-    field = "n_cmpl" if "n_cmpl" in shaped.body else "n"
-    choices = as_whole(shaped.body.get(field), field)
+def count_results(draft: Draft, slots: int) -> None:
+    field = "n_cmpl" if "n_cmpl" in draft.body else "n"
+    choices = as_whole(draft.body.get(field), field)
     if choices is not None and not 1 <= choices <= slots:
         problem = f"`{field}` must be from 1 to {slots}, the model's number of `slots`."
         raise InvalidRequest(problem, param=field)
-    prompt = shaped.body.get("prompt")
+    prompt = draft.body.get("prompt")
     is_batch = isinstance(prompt, list) and not any(isinstance(item, int) for item in prompt)
-    prompts = len(prompt or ()) if is_batch else 1
-    shaped.width = max(min((choices or 1) * prompts, slots), 1)
+    draft.choices, draft.prompts = choices or 1, len(prompt or ()) if is_batch else 1

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import orjson
@@ -59,6 +60,15 @@ def text_of(content: str | list[Json]) -> str:
 
 def parts_of(content: str | list[Json]) -> list[Json]:
     return [text_part(content)] if isinstance(content, str) else content
+
+
+def media_parts(messages: list[Json]) -> Iterator[tuple[str, Json]]:
+    """Each part that is not text, with its place in the request."""
+    for index, message in enumerate(messages):
+        if type(message["content"]) is list:
+            for position, part in enumerate(message["content"]):
+                if part["type"] != "text":
+                    yield f"messages[{index}].content[{position}]", part
 
 
 def _content(content: Any, param: str, repairs: dict[str, str]) -> str | list[Json]:

@@ -5,16 +5,16 @@ import re
 from llama_gateway.catalog.template import TemplateTraits
 from llama_gateway.dialects.fields import as_text
 from llama_gateway.errors import InvalidRequest
-from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.shaping.draft import Draft
 
 _STARCODER = re.compile(r"<(fim_prefix|fim_suffix|fim_middle|file_sep|repo_name)>")
 _FIM_END = re.compile(r"fim[_-]middle\|?>\s*$")
 _FIM = ("fim_prefix", "fim_suffix", "fim_middle")
 
 
-def translate_fim(shaped: Shaped, markers: frozenset[str]) -> None:
+def translate_fim(draft: Draft, markers: frozenset[str]) -> None:
     """Continue sends StarCoder's markers to any model whose name it does not know."""
-    body, prompt = shaped.body, shaped.body.get("prompt")
+    body, prompt = draft.body, draft.body.get("prompt")
     own = {marker.strip("<|>").replace("-", "_"): marker for marker in markers}
     has_fim = all(name in own for name in _FIM)
     if suffix := as_text(body.pop("suffix", None), "suffix", ""):
@@ -22,9 +22,7 @@ def translate_fim(shaped: Shaped, markers: frozenset[str]) -> None:
             problem = "`suffix` needs a text prompt, and a model with fill-in-the-middle tokens."
             raise InvalidRequest(problem, param="suffix")
         body["prompt"] = own[_FIM[0]] + prompt + own[_FIM[1]] + suffix + own[_FIM[2]]
-        shaped.adjustments["fim-suffix"] = (
-            "The engine ignores `suffix`, so it went into the prompt."
-        )
+        draft.adjustments["fim-suffix"] = "The engine ignores `suffix`, so it went into the prompt."
         return
     if not has_fim or not isinstance(prompt, str) or own[_FIM[0]] in prompt:
         return
@@ -35,13 +33,13 @@ def translate_fim(shaped: Shaped, markers: frozenset[str]) -> None:
         return _STARCODER.sub(lambda match: own.get(match[1], match[0]), text)
 
     body["prompt"] = translated(prompt)
-    body["stop"] = list(map(translated, _stops(shaped)))
-    shaped.adjustments["fim-markers"] = "StarCoder's markers became the model's own."
+    body["stop"] = list(map(translated, _stops(draft)))
+    draft.adjustments["fim-markers"] = "StarCoder's markers became the model's own."
 
 
-def keep_reasoning_out(shaped: Shaped, traits: TemplateTraits) -> None:
+def keep_reasoning_out(draft: Draft, traits: TemplateTraits) -> None:
     """An edit prompt opens the assistant's turn with no thought in it, which invites one."""
-    prompt, closed = shaped.body.get("prompt"), traits.closed_thought
+    prompt, closed = draft.body.get("prompt"), traits.closed_thought
     if not isinstance(prompt, str) or not closed.strip():
         return
     opener, think_tag = traits.assistant_opener, closed.split()[0]
@@ -49,16 +47,16 @@ def keep_reasoning_out(shaped: Shaped, traits: TemplateTraits) -> None:
     is_last_turn = found and opener.split()[0].partition(">")[0] not in answer
     is_edit = is_last_turn and not answer.lstrip().startswith(think_tag)
     if is_edit:
-        shaped.body["prompt"] = before + opener + closed + answer
-        shaped.adjustments["thought-closed"] = "An empty thought keeps reasoning out of the text."
+        draft.body["prompt"] = before + opener + closed + answer
+        draft.adjustments["thought-closed"] = "An empty thought keeps reasoning out of the text."
     # Code that holds the tag must be copied as it is.
     if (is_edit or _FIM_END.search(prompt[-32:])) and think_tag not in prompt:
-        shaped.body["stop"] = [*_stops(shaped), think_tag]
-        shaped.adjustments["thought-stops"] = "The text ends where the model would start to reason."
+        draft.body["stop"] = [*_stops(draft), think_tag]
+        draft.adjustments["thought-stops"] = "The text ends where the model would start to reason."
 
 
-def _stops(shaped: Shaped) -> list[str]:
-    given = shaped.body.get("stop")
+def _stops(draft: Draft) -> list[str]:
+    given = draft.body.get("stop")
     return [
         stop for stop in (given if isinstance(given, list) else [given]) if isinstance(stop, str)
     ]

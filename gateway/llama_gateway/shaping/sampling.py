@@ -7,8 +7,8 @@ from llama_gateway.catalog.families import Family
 from llama_gateway.config.flags import Flag, find
 from llama_gateway.config.settings import BUILT_IN_MODES, SAMPLING_KEYS, Mode, ModelSettings
 from llama_gateway.dialects.fields import as_object, wrong
+from llama_gateway.shaping.draft import Draft
 from llama_gateway.shaping.names import Target
-from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.shaping.thinking import as_switch, client_effort, client_switches
 
 _NO_MODE = Mode()
@@ -16,15 +16,15 @@ _FLAG_NAMES = {"temperature": "--temp"}
 
 
 def apply_sampling(
-    shaped: Shaped, target: Target, model: ModelSettings, family: Family, *, penalties: bool
+    draft: Draft, target: Target, model: ModelSettings, family: Family, *, penalties: bool
 ) -> None:
-    body = shaped.body
+    body = draft.body
     if (penalty := body.pop("repetition_penalty", None)) is not None and body.get(
         "repeat_penalty"
     ) is None:
         body["repeat_penalty"] = penalty
-        shaped.adjustments["repetition-penalty"] = "The engine calls it repeat_penalty."
-    recommended = _family_mode(shaped, family).sampling()
+        draft.adjustments["repetition-penalty"] = "The engine calls it repeat_penalty."
+    recommended = _family_mode(draft, family).sampling()
     if not penalties:  # An edit must copy text exactly.
         recommended = {key: value for key, value in recommended.items() if "penalty" not in key}
     asked = {key: value for key in SAMPLING_KEYS if (value := body.pop(key, None)) is not None}
@@ -34,44 +34,44 @@ def apply_sampling(
     weakest_first = {
         f"family {family.name}": recommended,
         "args": {} if target.mode else _flag_values(model.args),
-        f"mode {shaped.mode}": model.modes.get(shaped.mode, _NO_MODE).sampling(),
+        f"mode {draft.mode}": model.modes.get(draft.mode, _NO_MODE).sampling(),
         "alias": target.alias.sampling(),
         "request": asked,
     }
     for source, values in weakest_first.items():
         body.update(values)
-        shaped.sources.update(dict.fromkeys(values, source))
+        draft.sources.update(dict.fromkeys(values, source))
 
 
 def apply_template_kwargs(
-    shaped: Shaped, target: Target, model: ModelSettings, family: Family
+    draft: Draft, target: Target, model: ModelSettings, family: Family
 ) -> None:
-    body = shaped.body
+    body = draft.body
     asked = as_object(body.get("chat_template_kwargs"), "chat_template_kwargs")
-    effort = client_effort(body) if shaped.thinking else None
+    effort = client_effort(body) if draft.thinking else None
     kwargs = {
-        **_family_mode(shaped, family).chat_template_kwargs,
+        **_family_mode(draft, family).chat_template_kwargs,
         **model.chat_template_kwargs,
         **({"reasoning_effort": effort} if effort in family.efforts else {}),
-        **model.modes.get(shaped.mode, _NO_MODE).chat_template_kwargs,
+        **model.modes.get(draft.mode, _NO_MODE).chat_template_kwargs,
         **target.alias.chat_template_kwargs,
         **{key: value for key, value in asked.items() if value is not None},
-        "enable_thinking": shaped.thinking,
+        "enable_thinking": draft.thinking,
     }
     if (preserve := as_switch(kwargs.get("preserve_thinking"))) is not None:
         kwargs["preserve_thinking"] = preserve  # The template takes the word "true" for off.
     body["chat_template_kwargs"] = kwargs
     for field, switch in list(client_switches(body)):
-        if switch != shaped.thinking:  # Later builds would obey it.
+        if switch != draft.thinking:  # Later builds would obey it.
             body.pop(field, None)
-            shaped.adjustments["thinking-overruled"] = (
-                f"`{field}` gave way to {shaped.sources['thinking']}."
+            draft.adjustments["thinking-overruled"] = (
+                f"`{field}` gave way to {draft.sources['thinking']}."
             )
 
 
-def _family_mode(shaped: Shaped, family: Family) -> Mode:
-    plain = "thinking" if shaped.thinking else "instruct"
-    return family.modes.get(shaped.mode if shaped.mode in BUILT_IN_MODES else plain, _NO_MODE)
+def _family_mode(draft: Draft, family: Family) -> Mode:
+    plain = "thinking" if draft.thinking else "instruct"
+    return family.modes.get(draft.mode if draft.mode in BUILT_IN_MODES else plain, _NO_MODE)
 
 
 @lru_cache(maxsize=64)

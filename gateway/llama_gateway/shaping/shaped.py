@@ -1,23 +1,70 @@
-"""A request on its way to the engine."""
+"""A request on its way to the engine. A later step that needs another makes a new one."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from types import MappingProxyType
+from typing import Any, Self
 
+import orjson
+
+from llama_gateway.dialects.base import Form
 from llama_gateway.dialects.wire import Json
 
+PROMPT_FIELDS = {
+    Form.CHAT: "messages",
+    Form.TEXT: "prompt",
+    Form.NATIVE: "prompt",
+    Form.INFILL: "input_prefix",
+}
 
-@dataclass
+
+@dataclass(frozen=True)
 class Shaped:
-    body: Json
-    """The shapers replace its values and never change them in place, so the client's stay whole."""
-    mode: str = ""
-    thinking: bool = False
-    limit: int | None = None
-    has_own_budget: bool = False
-    has_images: bool = False
-    prefill: Json | None = None
-    width: int = 1
-    """The slots that it takes."""
-    adjustments: dict[str, str] = field(default_factory=dict)
+    form: Form
+    prompt: bytes
+    """The messages or the raw prompt, as JSON. Parsed, a long history takes ten times its size."""
+    options: Mapping[str, Any]
+    """Every other field."""
+    mode: str
+    thinking: bool
+    limit: int | None
+    has_own_budget: bool
+    has_images: bool
+    prefill: Mapping[str, Any] | None
+    choices: int
+    """For each prompt."""
+    prompts: int
+    adjustments: Mapping[str, str]
     """The reason for each change, by its code."""
-    sources: dict[str, str] = field(default_factory=dict)
+    sources: Mapping[str, str]
     """Where thinking and each sampling value came from."""
+
+    @property
+    def results(self) -> int:
+        return max(self.choices * self.prompts, 1)
+
+    @property
+    def request(self) -> Json:
+        """To be sent. The prompt stays encoded."""
+        return {PROMPT_FIELDS[self.form]: orjson.Fragment(self.prompt), **self.options}
+
+    @property
+    def body(self) -> Json:
+        """To be read, at the cost of parsing the prompt."""
+        return {PROMPT_FIELDS[self.form]: orjson.loads(self.prompt), **self.options}
+
+    def extends(self, earlier: "Shaped") -> bool:
+        return self.prompt.startswith(memoryview(earlier.prompt)[:-1])
+
+    def with_options(self, changes: Json, adjustments: Mapping[str, str] | None = None) -> Self:
+        """A field that is given None goes."""
+        options = {key: v for key, v in {**self.options, **changes}.items() if v is not None}
+        return replace(
+            self,
+            options=MappingProxyType(options),
+            adjustments=MappingProxyType({**self.adjustments, **(adjustments or {})}),
+        )
+
+    def with_messages(self, messages: list[Json]) -> Self:
+        prefill = MappingProxyType(messages[-1]) if messages[-1]["role"] == "assistant" else None
+        return replace(self, prompt=orjson.dumps(messages), prefill=prefill)

@@ -3,6 +3,7 @@
 from llama_gateway.dialects.fields import as_object, as_objects, as_text, function_tool, wrong
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
+from llama_gateway.shaping.draft import Draft
 from llama_gateway.shaping.schemas import outline, relax
 from llama_gateway.shaping.shaped import Shaped
 
@@ -10,8 +11,8 @@ _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "re
 _CHOICES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
 
 
-def repair_tools(shaped: Shaped) -> None:
-    body, repairs = shaped.body, shaped.adjustments
+def repair_tools(draft: Draft) -> None:
+    body, repairs = draft.body, draft.adjustments
     given = as_objects(body.pop("tools", None), "tools")
     choice = body.pop("tool_choice", None)
     if (functions := as_objects(body.pop("functions", None), "functions")) and not given:
@@ -61,22 +62,23 @@ def _chosen(tools: list[Json], choice: Json) -> tuple[list[Json], str]:
     return offered, "auto" if allowed.get("mode") == "auto" else "required"
 
 
-def outline_tools(shaped: Shaped) -> bool:
-    """After the engine has refused a tool's schema all the same. False the second time."""
-    if "tools" not in shaped.body or "tool-schema-outlined" in shaped.adjustments:
-        return False
-    functions = [tool["function"] for tool in shaped.body["tools"]]
-    shaped.body["tools"] = [function_tool(f, outline(f["parameters"])) for f in functions]
-    shaped.adjustments["tool-schema-outlined"] = "Only the parameters' types are enforced."
-    return True
+def outline_tools(shaped: Shaped) -> Shaped | None:
+    """After the engine has refused a tool's schema all the same. None the second time."""
+    if "tools" not in shaped.options or "tool-schema-outlined" in shaped.adjustments:
+        return None
+    functions = [tool["function"] for tool in shaped.options["tools"]]
+    return shaped.with_options(
+        {"tools": [function_tool(f, outline(f["parameters"])) for f in functions]},
+        {"tool-schema-outlined": "Only the parameters' types are enforced."},
+    )
 
 
-def repair_response_format(shaped: Shaped) -> None:
-    form = as_object(shaped.body.get("response_format"), "response_format")
+def repair_response_format(draft: Draft) -> None:
+    form = as_object(draft.body.get("response_format"), "response_format")
     if form.get("type") == "json_object" and not form.get("schema"):
-        shaped.body["response_format"] = form | {"schema": {"type": "object"}}
+        draft.body["response_format"] = form | {"schema": {"type": "object"}}
     elif form.get("type") == "json_schema" and "schema" in form and not form.get("json_schema"):
-        shaped.body["response_format"] = {"type": "json_schema", "json_schema": form}
+        draft.body["response_format"] = {"type": "json_schema", "json_schema": form}
     else:
         return
-    shaped.adjustments["json-enforced"] = "The engine would not have enforced the format as given."
+    draft.adjustments["json-enforced"] = "The engine would not have enforced the format as given."

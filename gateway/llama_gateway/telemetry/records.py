@@ -1,6 +1,7 @@
 """What is known of each request: its figures, and never its text."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from llama_gateway.dialects.wire import Json
@@ -26,6 +27,9 @@ class RequestRecord:
     """As the engine reports them."""
     time: float = field(default_factory=time.time)
     began: float = field(default_factory=lambda: time.monotonic())
+
+    def adjust(self, adjustments: Mapping[str, str]) -> None:
+        self.adjustments.update(adjustments)
 
     def elapsed(self) -> float:
         return time.monotonic() - self.began

@@ -6,8 +6,8 @@ import psutil
 
 from llama_gateway.config.flags import Flag, number_of, value_of, without
 from llama_gateway.config.settings import ModelSettings
-from llama_gateway.engine.memory import DEFAULT_FIT_TARGET, DEFAULT_UBATCH
-from llama_gateway.engine.plan import DRAFT_THRESHOLD, Plan
+from llama_gateway.launch.memory import DEFAULT_FIT_TARGET, DEFAULT_UBATCH
+from llama_gateway.launch.plan import DRAFT_THRESHOLD, Plan
 
 Candidate = dict[str, Any]
 """A value for each knob, as the config spells it."""

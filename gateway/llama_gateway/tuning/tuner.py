@@ -3,20 +3,22 @@
 import asyncio
 import logging
 import time
-from collections import deque
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import replace
 
 import psutil
 
 from llama_gateway.catalog.profile import resolve_profile
 from llama_gateway.config.settings import Settings
-from llama_gateway.engine.instance import Instance
-from llama_gateway.engine.learned import Learned
-from llama_gateway.engine.plan import Plan
-from llama_gateway.engine.preparation import gather_facts
-from llama_gateway.engine.recovery import next_attempt
-from llama_gateway.errors import EngineLost, EngineRefusal, GatewayError
+from llama_gateway.dialects.base import Form
+from llama_gateway.dialects.wire import Json
+from llama_gateway.engine.host import Host
+from llama_gateway.engine.instance import Instance, Owner
+from llama_gateway.errors import ApiError, EngineLost, GatewayError
+from llama_gateway.launch.learned import Learned
+from llama_gateway.launch.plan import Plan
+from llama_gateway.launch.preparation import gather_facts
+from llama_gateway.launch.recovery import next_attempt
 from llama_gateway.tuning import knobs
 from llama_gateway.tuning.knobs import Candidate
 from llama_gateway.tuning.search import Search, Trial
@@ -64,11 +66,8 @@ class Tuner:
     async def _working_plan(self) -> Plan:
         """Recover as `serve` would. This launch also brings the file into the page cache."""
         while True:
-            instance = self._launch(plan := self._facts.plan(self._learned))
-            try:
+            async with self._launch(plan := self._facts.plan(self._learned)) as instance:
                 failure = await instance.prove()
-            finally:
-                await instance.stop()
             if not failure:
                 return plan
             if not (better := next_attempt(failure, plan, self._learned)):
@@ -78,21 +77,17 @@ class Tuner:
     async def _measure(self, candidate: Candidate, rival: Trial | None) -> Trial:
         model = knobs.apply(self._facts.model, self.changes(candidate))
         kept = Learned(context=self._learned.context)
-        instance, trial = (
-            self._launch(replace(self._facts, model=model).plan(kept)),
-            Trial(candidate),
-        )
-        try:
-            if failure := await instance.prove():
-                trial.error = failure.summary
-            else:
-                await self._time(instance, trial, rival)
-        except EngineLost:
-            trial.error = (await instance.lost()).summary
-        except EngineRefusal as refusal:
-            trial.error = str(refusal)
-        finally:
-            await instance.stop()
+        trial = Trial(candidate)
+        async with self._launch(replace(self._facts, model=model).plan(kept)) as instance:
+            try:
+                if failure := await instance.prove():
+                    trial.error = failure.summary
+                else:
+                    await self._time(instance, trial, rival)
+            except EngineLost:
+                trial.error = (await instance.lost()).summary
+            except ApiError as error:
+                trial.error = str(error)
         if trial.error:
             trial.outcome = "failed"
         knob_values = " ".join(f"{knob}={value}" for knob, value in candidate.items())
@@ -109,19 +104,21 @@ class Tuner:
             **(mode.sampling() if mode else {}),
         }
         for task in _TASKS:
-            request = {
+            request: Json = {
                 "messages": [{"role": "user", "content": TASKS[task]}],
                 "n_predict": MAX_TOKENS,
             }
-            reply = await instance.link.work("/v1/chat/completions", request | fixed)
+            reply = await instance.client.complete(Form.CHAT, request | fixed)
             trial.speeds.append(reply["timings"]["predicted_per_second"])
             if rival and trial.speeds[0] < _FAR_BEHIND * rival.speeds[0]:
                 trial.outcome = "dropped"
                 return
         length = min(self._prefill_tokens, instance.context // 2)
-        tokens = (await instance.link.tokenize(filler(length // 8 + 1)))[:length]
-        reply = await instance.link.work("/completion", {"prompt": tokens, "n_predict": 2, **fixed})
+        tokens = (await instance.client.tokenize(filler(length // 8 + 1)))[:length]
+        request = {"prompt": tokens, "n_predict": 2, **fixed}
+        reply = await instance.client.complete(Form.NATIVE, request)
         trial.prefill_tokens_per_second = reply["timings"]["prompt_per_second"]
 
-    def _launch(self, plan: Plan) -> Instance:
-        return Instance(plan, self._folder, deque(maxlen=1))
+    def _launch(self, plan: Plan) -> AbstractAsyncContextManager[Instance]:
+        owner = Owner(lambda: plan.model.stall_timeout)
+        return Instance(Host(), plan, self._folder, owner).running()

@@ -1,0 +1,67 @@
+"""The listening socket, and uvicorn on it."""
+
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from llama_gateway.api.connections import guarded_protocol
+from llama_gateway.api.guard import Guard
+from llama_gateway.config.settings import Settings
+from llama_gateway.config.values import Address
+from llama_gateway.errors import ConfigError
+
+_OPEN_FILES = 65536
+_MOST_UNSENT = 128 * 1024
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, settings: Callable[[], Settings]) -> None:
+        config = uvicorn.Config(
+            Guard(app, settings),
+            http=guarded_protocol(lambda: settings().limits),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=75,  # Longer than clients keep one, so that they close first.
+            timeout_graceful_shutdown=1,
+        )
+        super().__init__(config)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn would close the port at once, and /ready must answer while draining.
+
+
+def listen(address: Address) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        listener = socket.create_server(address, family=family, backlog=2048)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (while")[0]
+        raise ConfigError(
+            f"Cannot listen on {address}: {cause}. Choose another address with --listen HOST:PORT."
+        ) from None
+    # Or the kernel would hold megabytes for a slow reader, and hide its progress.
+    with suppress(AttributeError, OSError):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT)
+    return listener
+
+
+def raise_open_files_limit() -> None:
+    """At the usual 1,024, idle clients could leave no descriptor for reaching the engine."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):  # macOS may allow less than it says.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

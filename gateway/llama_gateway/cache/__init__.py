@@ -1,0 +1,1 @@
+"""The warm cache: conversations that outlive the slot they were read into."""

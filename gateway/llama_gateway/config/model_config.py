@@ -1,0 +1,20 @@
+"""One model's view of the settings, which follows reloads."""
+
+from llama_gateway.config.settings import ModelSettings, Settings
+
+
+class ModelConfig:
+    def __init__(self, name: str, settings: Settings) -> None:
+        self.name = name
+        self._settings = settings
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings
+
+    @property
+    def keys(self) -> ModelSettings:
+        return self._settings.models[self.name]
+
+    def follow(self, settings: Settings) -> None:
+        self._settings = settings

@@ -1,0 +1,64 @@
+"""Embeddings and reranking, in the forms that their clients send and read."""
+
+import base64
+import math
+import struct
+from typing import Any
+
+from llama_gateway.dialects.fields import as_text, as_whole, wrong
+from llama_gateway.dialects.wire import Json
+
+
+def read_embedding_request(request: Json) -> tuple[Json, list[Any]]:
+    """Its options, and its inputs."""
+    given = request.get("input")
+    if not given or not isinstance(given, str | list):
+        raise wrong("input", "a string or an array, and not empty")
+    if request.get("encoding_format") not in (None, "float", "base64"):
+        raise wrong("encoding_format", "float or base64")
+    dimensions = as_whole(request.get("dimensions"), "dimensions")
+    if dimensions is not None and dimensions < 1:
+        raise wrong("dimensions", "1 or more")
+    is_one = isinstance(given, str) or any(isinstance(item, int) for item in given)
+    options = {key: value for key, value in request.items() if key != "input"}
+    return options, [given] if is_one else list(given)
+
+
+def embedding_reply(reply: Json, options: Json) -> tuple[Json, dict[str, str]]:
+    dimensions, adjustments = as_whole(options.get("dimensions"), "dimensions"), {}
+    for item in reply["data"]:
+        vector = item["embedding"]
+        if dimensions and dimensions > len(vector):
+            raise wrong("dimensions", f"at most {len(vector)}, which is what the model gives")
+        if dimensions and dimensions < len(vector):
+            norm = math.hypot(*vector[:dimensions]) or 1
+            vector = [value / norm for value in vector[:dimensions]]
+            adjustments["dimensions-cut"] = "The vectors were shortened and normalised again."
+        if options.get("encoding_format") == "base64":
+            vector = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+        item["embedding"] = vector
+    return reply, adjustments
+
+
+def read_rerank_request(request: Json) -> tuple[Json, list[str]]:
+    """Its options, and its documents."""
+    documents = request.get("documents", request.get("texts"))
+    if not documents or not isinstance(documents, list):
+        raise wrong("documents", "an array of strings, and not empty")
+    texts = [
+        as_text(entry.get("text") if isinstance(entry, dict) else entry, f"documents[{index}]")
+        for index, entry in enumerate(documents)
+    ]
+    top = as_whole(request.get("top_n"), "top_n")
+    options = {key: value for key, value in request.items() if key not in ("documents", "texts")}
+    options["query"] = as_text(request.get("query"), "query")
+    options["top_n"] = top if top and top > 0 else len(texts)
+    return options, texts
+
+
+def rerank_reply(reply: Json, top: int, documents: list[str] | None) -> Json:
+    """LightRAG reads `results`, and Continue reads `data`."""
+    results = sorted(reply["results"], key=lambda result: -result["relevance_score"])[:top]
+    if documents:
+        results = [r | {"document": {"text": documents[r["index"]]}} for r in results]
+    return reply | {"results": results, "data": results}

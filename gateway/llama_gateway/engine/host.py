@@ -1,0 +1,56 @@
+"""The machine, as a supervisor uses it. Tests put a scripted one in its place."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from llama_gateway.catalog.profile import Profile, resolve_profile
+from llama_gateway.config.settings import ModelSettings, Settings
+from llama_gateway.engine.client import Response
+from llama_gateway.engine.process import ChildProcess
+from llama_gateway.errors import SetupError
+from llama_gateway.launch.architectures import explain_failed_start
+from llama_gateway.launch.failures import Failure
+from llama_gateway.launch.plan import Plan
+from llama_gateway.launch.preparation import Facts, gather_facts
+from llama_gateway.threads import in_thread
+
+
+class Child(Protocol):
+    argv: list[str]
+    pid: int
+    exit_code: asyncio.Future[int]
+
+    async def send(self, path: str, body: bytes | None) -> Response: ...
+    async def stop(self, grace: float) -> None: ...
+    def kill(self) -> None: ...
+    def cpu_seconds(self) -> float: ...
+    def resident_bytes(self) -> int: ...
+
+
+class Host:
+    async def read_profile(self, model: ModelSettings, folder: Path, *, download: bool) -> Profile:
+        return await in_thread(lambda: resolve_profile(model, folder, download=download))
+
+    async def gather_facts(
+        self, settings: Settings, model: ModelSettings, profile: Profile
+    ) -> Facts:
+        return await in_thread(lambda: gather_facts(settings, model, profile))
+
+    async def explain_failed_start(self, failure: Failure, plan: Plan) -> Failure:
+        return await in_thread(lambda: explain_failed_start(failure, plan))
+
+    def spawn(
+        self,
+        plan: Plan,
+        extra_flags: Sequence[str],
+        folder: Path,
+        on_line: Callable[[str], None],
+        on_exit: Callable[[int], None],
+    ) -> Child:
+        try:
+            argv = [*plan.argv, *extra_flags]
+            return ChildProcess(argv, plan.model.env, folder, on_line, on_exit)
+        except (OSError, ValueError) as error:
+            raise SetupError(f"Cannot start {plan.binary.path}: {error}") from error

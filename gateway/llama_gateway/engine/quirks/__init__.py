@@ -1,0 +1,1 @@
+"""Faults of some builds. Each file has the symptom of one, and the way around it."""

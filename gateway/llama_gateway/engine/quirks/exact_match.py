@@ -1,0 +1,99 @@
+"""Works around b9222 mishandling a prompt that equals a recurrent model's cached tokens exactly.
+
+With MTP off it aborts: `failed to remove sequence 0 with p0=N, p1=-1`. With MTP on it rolls back
+to a stale snapshot, and answers from the state of an earlier conversation.
+
+The cache holds all but the last token generated. So a match follows a run that ended at its first
+token, or a cut after which the engine made exactly one more.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from llama_gateway.config.flags import number_of
+from llama_gateway.dialects.wire import Json
+from llama_gateway.errors import InvalidRequest
+from llama_gateway.launch.plan import Plan
+from llama_gateway.state import fingerprint
+
+BYPASS = {"cache_prompt": False}
+ADJUSTMENT = {"cache-bypassed": "This build mishandles an exact match with its cache."}
+_MOST_MARKS = 1024
+_PROMPT_FIELDS = ("messages", "tools", "prompt", "input_prefix", "input_suffix", "input_extra")
+
+
+class ExactMatches:
+    """What one engine's cache may hold with nothing after it."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.applies = bool(plan.profile.header and plan.profile.header.is_recurrent)
+        self._marks: dict[str, None] = {}
+        """Oldest first."""
+        self._last_reply_length = 0
+
+    @property
+    def tokens_to_discard(self) -> int:
+        """How far the engine must be seen to run past a pause."""
+        return 2 if self.applies else 0
+
+    def may_result(self, generated: int, progress: Json | None) -> bool:
+        """Whether ending a run now could leave exactly its prompt in the cache."""
+        if not self.applies or generated > 1:
+            return False
+        # The engine notices a closed connection within two batches.
+        overrun = 2 * number_of(self._plan.flags, "--batch-size", 2048)
+        return not progress or progress["total"] - progress["processed"] <= overrun
+
+    def must_bypass(self, request: Json) -> bool:
+        """For when a match could not be undone: the engine would abort, or shows no progress."""
+        ends_at_once = self.applies and request.get("max_tokens", 2) < 2
+        if not self._marks and not ends_at_once:
+            return False
+        is_marked = (key := _key(request)) in self._marks
+        if ends_at_once:  # Now, since its twin could be sent before its end is seen here.
+            self._mark(key)
+        return is_marked
+
+    def has_struck(self, first_chunks: list[Json], *, has_prefill: bool) -> bool:
+        """One token left to read shows a match, unless this carries on the reply just before it."""
+        left_behind, self._last_reply_length = self._last_reply_length, 0
+        progress = first_chunks[0].get("prompt_progress") if first_chunks else None
+        if not progress or not self.applies:
+            return False
+        carries_on = has_prefill and progress["cache"] == left_behind
+        return bool(0 < progress["cache"] == progress["total"] - 1 and not carries_on)
+
+    def ran_to_its_end(self, prompt_tokens: int, generated: int) -> None:
+        self._last_reply_length = prompt_tokens + generated - 1
+
+    @contextmanager
+    def remembering(
+        self, request: Json, outcome: Callable[[], tuple[int, Json | None]]
+    ) -> Iterator[None]:
+        """Around a run. `outcome` gives the tokens that it made, and its prefill's progress."""
+        touched_cache = True
+        try:
+            yield
+        except InvalidRequest:
+            touched_cache = any(outcome())
+            raise
+        finally:
+            if touched_cache:
+                self._remember(request, *outcome())
+
+    def _remember(self, request: Json, generated: int, progress: Json | None) -> None:
+        if self.may_result(generated, progress):
+            self._mark(_key(request))
+        elif request.get("cache_prompt") is False and self._plan.model.slots == 1:
+            # It has written over the match. With several slots there may be another copy.
+            self._marks.pop(_key(request), None)
+
+    def _mark(self, key: str) -> None:
+        self._marks[key] = self._marks.pop(key, None)
+        if len(self._marks) > _MOST_MARKS:
+            del self._marks[next(iter(self._marks))]
+
+
+def _key(request: Json) -> str:
+    return fingerprint(*map(request.get, _PROMPT_FIELDS))

@@ -1,0 +1,63 @@
+"""Notices an engine that lives on, but has stopped working."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from llama_gateway.engine.client import EngineClient, Health
+from llama_gateway.errors import Unavailable
+from llama_gateway.launch.failures import Cause, Failure
+from llama_gateway.tasks import now
+
+_LONGEST_INTERVAL = 1.5
+_BUSY_SHARE = 0.1
+# A hung GPU can spin a core, so being busy excuses silence for only this many time-outs.
+_BUSY_PATIENCE = 10
+
+
+class StallWatch:
+    def __init__(
+        self, client: EngineClient, cpu_seconds: Callable[[], float], timeout: Callable[[], float]
+    ) -> None:
+        self._client, self._cpu_seconds, self._timeout = client, cpu_seconds, timeout
+        self._is_loading = True
+        self._was_closed = False
+        self._answered, self._cpu = 0, 0.0
+        self._silent = self._unhealthy = self._excused = 0.0
+
+    def loaded(self) -> None:
+        self._is_loading = False
+
+    async def until_stalled(self) -> Failure:
+        while True:
+            began, interval = now(), min(self._timeout() / 4, _LONGEST_INTERVAL)
+            await asyncio.sleep(interval)
+            with suppress(Unavailable):  # The gateway's own shortage says nothing of the engine.
+                health = await self._client.health(timeout=interval)
+                # Capped, so that a laptop's sleep does not count against the engine.
+                if failure := self._judge(health, min(now() - began, 2 * interval)):
+                    return failure
+
+    def _judge(self, health: Health, elapsed: float) -> Failure | None:
+        is_closed = health is Health.CLOSED and not self._is_loading
+        # Only the second time, since an engine that is about to exit tells its own cause.
+        if is_closed and self._was_closed:
+            return Failure(Cause.KILLED, "llama-server closed its socket, as it does on SIGTERM.")
+        self._was_closed, timeout = is_closed, self._timeout()
+        tokens, unseen = self._client.activity.token_waits, self._client.activity.unseen_waits
+        if (answered := tokens.answered + unseen.answered) != self._answered:
+            self._answered, self._silent, self._unhealthy, self._excused = answered, 0, 0, 0
+            return None
+        if self._is_loading or unseen.open:
+            before, self._cpu = self._cpu, self._cpu_seconds()
+            is_busy = self._cpu - before > _BUSY_SHARE * elapsed
+            if is_busy and (self._is_loading or self._excused < _BUSY_PATIENCE * timeout):
+                self._excused += elapsed
+                return None
+        # Silence adds up across requests, since each client may give up before the time-out.
+        self._silent += elapsed if tokens.open or unseen.open else 0
+        answers = health in (Health.READY, Health.LOADING)
+        self._unhealthy = 0 if answers else self._unhealthy + elapsed
+        if max(self._silent, self._unhealthy) >= timeout:
+            return Failure(Cause.STALL, f"llama-server made no progress for {timeout:g} s.")
+        return None

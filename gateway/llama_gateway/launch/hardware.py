@@ -1,0 +1,122 @@
+"""This machine's GPUs and memory."""
+
+import re
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from llama_gateway.config.values import MIB
+from llama_gateway.launch.binary import ask
+
+_DEVICE = re.compile(r"^\s+(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)", re.MULTILINE)
+_PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+    total: int
+    free: int
+
+
+@dataclass(frozen=True)
+class Hardware:
+    ram: int
+    ram_available: int
+    devices: tuple[Device, ...] = ()
+    """Those that the engine can use."""
+    gpu_vendors: tuple[str, ...] = ()
+    """Of the cards that are present, whether or not the engine can use them."""
+    memlock_limit: int | None = None
+
+    @property
+    def vram(self) -> int:
+        return sum(device.total for device in self.devices)
+
+    @property
+    def shares_memory(self) -> bool:
+        return any(device.name.startswith(("Metal", "MTL")) for device in self.devices)
+
+    @property
+    def unused_gpu_warning(self) -> str | None:
+        if self.devices or not self.gpu_vendors:
+            return None
+        return (
+            f"This machine has a GPU ({', '.join(self.gpu_vendors)}), but this engine cannot use "
+            "it, so the model runs on the CPU. Check the driver, and point `engine` at a CUDA or "
+            "Vulkan build of llama-server."
+        )
+
+
+def parse_devices(listing: str) -> tuple[Device, ...]:
+    return tuple(
+        Device(name, description, int(total) * MIB, int(free) * MIB)
+        for name, description, total, free in _DEVICE.findall(listing)
+        if int(total)  # BLAS libraries are listed too.
+    )
+
+
+def read_hardware(engine: Path, env: dict[str, str] | None = None) -> Hardware:
+    memory = psutil.virtual_memory()
+    ram = min(memory.total, _container_limit() or memory.total)
+    return Hardware(
+        ram=ram,
+        ram_available=min(memory.available, ram),
+        devices=parse_devices(ask(engine, "--list-devices", env=env)[1]),
+        gpu_vendors=gpu_vendors(),
+        memlock_limit=_memlock_limit(),
+    )
+
+
+def gpu_vendors(root: Path = Path("/")) -> tuple[str, ...]:
+    vendors = set()
+    for device in root.glob("sys/bus/pci/devices/*"):
+        vendor = _PCI_VENDORS.get(_read(device / "vendor"))
+        # Intel's built-in graphics sit on the first bus, and are slower than the CPU.
+        built_in = vendor == "Intel" and device.name.startswith("0000:00:")
+        if vendor and _read(device / "class").startswith("0x03") and not built_in:
+            vendors.add(vendor)
+    if shutil.which("nvidia-smi"):  # On Windows and under WSL there is no bus to read.
+        vendors.add("NVIDIA")
+    return tuple(sorted(vendors))
+
+
+def drives_display(root: Path = Path("/")) -> bool | None:
+    """Whether a monitor hangs on the card, or None where that cannot be known."""
+    with suppress(Exception):  # NVML is absent on most machines, in many ways.
+        import pynvml
+
+        pynvml.nvmlInit()
+        return bool(pynvml.nvmlDeviceGetDisplayActive(pynvml.nvmlDeviceGetHandleByIndex(0)))
+    states = [
+        _read(port / "status")
+        for port in root.glob("sys/class/drm/card*-*")
+        if _read(port.with_name(port.name.split("-")[0]) / "device/vendor") in ("0x10de", "0x1002")
+    ]
+    return "connected" in states if states else None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _container_limit() -> int | None:
+    limit = _read(Path("/sys/fs/cgroup/memory.max"))
+    return int(limit) if limit.isdecimal() else None
+
+
+def _memlock_limit() -> int | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    return None if limit == resource.RLIM_INFINITY else limit

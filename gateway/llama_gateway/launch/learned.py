@@ -1,0 +1,40 @@
+"""Changes that made a launch work, remembered for the next start."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
+
+from llama_gateway.catalog.profile import Profile
+from llama_gateway.config.settings import ModelSettings
+from llama_gateway.config.values import GIB
+from llama_gateway.launch.binary import Binary
+from llama_gateway.launch.hardware import Hardware
+from llama_gateway.state import fingerprint
+
+_LAUNCH_KEYS = ("model", "mmproj", "kind", "context", "slots", "mtp", "fit_target", "args", "env")
+
+
+class Learned(BaseModel, frozen=True):
+    version: Literal[1] = 1
+    extra_margin: NonNegativeInt = 0
+    n_cpu_moe: PositiveInt | None = None
+    ubatch: PositiveInt | None = None
+    context: PositiveInt | None = None
+    mtp_off: bool = False
+    steps: tuple[str, ...] = ()
+
+
+def launch_settings(model: ModelSettings) -> dict[str, object]:
+    """The keys that decide a model's command line."""
+    return {key: getattr(model, key) for key in _LAUNCH_KEYS}
+
+
+def learned_path(
+    state_dir: Path, model: ModelSettings, profile: Profile, binary: Binary, hardware: Hardware
+) -> Path:
+    """Another build, file, setting or card gives another path, and so a fresh try."""
+    cards = [(device.description, round(device.total / GIB)) for device in hardware.devices]
+    machine = (cards, round(hardware.ram / GIB))
+    key = fingerprint(binary.identity, profile.identity, launch_settings(model), machine)
+    return state_dir / "learned" / f"{key}.json"

@@ -1,0 +1,131 @@
+"""How much memory a launch needs, worked out from the GGUF header."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llama_gateway.catalog.header import Header
+from llama_gateway.config.flags import Flag, find, number_of, value_of
+from llama_gateway.config.values import GIB, MIB
+from llama_gateway.launch.hardware import Hardware
+
+DEFAULT_FIT_TARGET = 1024
+DEFAULT_UBATCH = 512
+# Bytes per 32 values.
+_CACHE_TYPES = {"f32": 128, "f16": 64, "bf16": 64, "q8_0": 34, "q5_1": 24, "q5_0": 22, "q4_1": 20}
+_FOUR_BIT = 18
+# The guides report about 1.1 GB to read an image, beside a projector of 858 MB.
+_IMAGE_WORK = 1.3
+_SYSTEM_RESERVE = 2 * GIB
+_CACHE_RAM_RANGE = (256, 8192)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """All in bytes."""
+
+    weights: int
+    kv: int
+    recurrent: int
+    projector: int
+    compute: int
+    kv_per_token: int
+    recurrent_per_sequence: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv + self.recurrent + self.projector + self.compute
+
+    def sequence_bytes(self, tokens: int) -> int:
+        """What one conversation takes in the prompt cache, with two checkpoints."""
+        return self.kv_per_token * tokens + 3 * self.recurrent_per_sequence
+
+
+def estimate(
+    header: Header, flags: Sequence[Flag], *, context: int, slots: int, draft: int, projector: int
+) -> Estimate:
+    blocks = header.blocks - int(header.get("nextn_predict_layers"))
+    attention = [block for block in range(blocks) if _attends(header, block)]
+    ubatch = number_of(flags, "--ubatch-size", DEFAULT_UBATCH)
+    cells = -(-context // 256) * 256
+    rows = [(_kv_row(header, b, flags), _cells(header, b, cells, ubatch)) for b in attention]
+    if draft:
+        rows += [(_kv_row(header, blocks, flags, "-draft"), cells)] * header.mtp_blocks
+    recurrent = (blocks - len(attention)) * _recurrent_block(header)
+    has_cache = header.get("attention.causal", True)
+    return Estimate(
+        weights=sum(header.tensor_bytes.values()),
+        kv=sum(row * count for row, count in rows) * slots if has_cache else 0,
+        # Each drafted token needs a state to roll back to.
+        recurrent=recurrent * slots * (1 + draft),
+        projector=int(projector * (1 + _IMAGE_WORK)),
+        # The logits of one micro-batch are the largest working buffer.
+        compute=4 * min(ubatch, context) * header.vocabulary_size * (2 if draft else 1),
+        kv_per_token=sum(row for row, _ in rows),
+        recurrent_per_sequence=recurrent,
+    )
+
+
+def _per_block(value: Any, block: int) -> int:
+    return int(value[min(block, len(value) - 1)] if isinstance(value, list) else value or 0)
+
+
+def _kv_heads(header: Header, block: int) -> int:
+    heads = header.get("attention.head_count_kv", header.get("attention.head_count"))
+    return _per_block(heads, block)
+
+
+def _attends(header: Header, block: int) -> bool:
+    """Hybrids give an interval, or zero heads for their recurrent blocks."""
+    interval = header.get("full_attention_interval") or 1
+    return bool((block + 1) % interval == 0 and _kv_heads(header, block))
+
+
+def _kv_row(header: Header, block: int, flags: Sequence[Flag], suffix: str = "") -> int:
+    """One token's keys and values in one block."""
+    heads = _per_block(header.get("attention.head_count"), block) or 1
+    row = 0
+    for side, length in (("k", "attention.key_length"), ("v", "attention.value_length")):
+        width = int(header.get(length, header.get("embedding_length") // heads))
+        size = _CACHE_TYPES.get(value_of(flags, f"--cache-type-{side}{suffix}", "f16"), _FOUR_BIT)
+        row += _kv_heads(header, block) * width * size // 32
+    return row
+
+
+def _cells(header: Header, block: int, cells: int, ubatch: int) -> int:
+    pattern = header.get("attention.sliding_window_pattern")
+    slides = isinstance(pattern, list) and _per_block(pattern, block)
+    return min(cells, int(header.get("attention.sliding_window")) + ubatch) if slides else cells
+
+
+def _recurrent_block(header: Header) -> int:
+    state, inner = header.get("ssm.state_size"), header.get("ssm.inner_size")
+    channels = inner + 2 * header.get("ssm.group_count") * state
+    return int(4 * (max(header.get("ssm.conv_kernel") - 1, 0) * channels + state * inner))
+
+
+def usable_vram(hardware: Hardware, flags: Sequence[Flag]) -> int:
+    on_cpu = value_of(flags, "--n-gpu-layers") == "0" or value_of(flags, "--device") == "none"
+    if on_cpu or hardware.shares_memory:
+        return 0
+    margins = [int(n) for n in value_of(flags, "--fit-target").split(",") if n.isdecimal()]
+    margin = max(margins, default=DEFAULT_FIT_TARGET) * MIB
+    return sum(max(device.total - margin, 0) for device in hardware.devices)
+
+
+def host_bytes(need: Estimate, header: Header, hardware: Hardware, flags: Sequence[Flag]) -> int:
+    """The part that stays in RAM: what the cards cannot hold, or what was placed there by hand."""
+    offloaded = header.blocks if find(flags, "--cpu-moe") else number_of(flags, "--n-cpu-moe", 0)
+    experts = sum(
+        size
+        for name, size in header.tensor_bytes.items()
+        if "_exps" in name and name.startswith("blk.") and int(name.split(".")[1]) < offloaded
+    )
+    return max(need.total - usable_vram(hardware, flags), experts)
+
+
+def size_cache_ram(host: int, hardware: Hardware) -> int:
+    """MiB for the prompt cache: half of what is left, since checkpoints are kept beside it."""
+    least, most = _CACHE_RAM_RANGE
+    half = (hardware.ram_available - host - _SYSTEM_RESERVE) // 2 // MIB
+    return min(max(half // least * least, least), most)

@@ -1,0 +1,221 @@
+"""The launch plan: a pure function of settings, model, binary, hardware and past failures."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from llama_gateway.catalog.header import Header
+from llama_gateway.catalog.profile import Profile
+from llama_gateway.config.flags import Flag, find, flatten, number_of, value_of, without
+from llama_gateway.config.keyed_flags import MTP_TYPES
+from llama_gateway.config.settings import ModelSettings
+from llama_gateway.config.values import MIB, is_off
+from llama_gateway.launch import memory
+from llama_gateway.launch.binary import Binary
+from llama_gateway.launch.hardware import Hardware
+from llama_gateway.launch.learned import Learned
+from llama_gateway.launch.translation import translate
+
+DEFAULT_CONTEXT = 32768
+AUTO_DRAFT = 2
+# Builds disagree about the default, so it is always given.
+DRAFT_THRESHOLD = 0.75
+MANUAL_PLACEMENT = ("--n-cpu-moe", "--cpu-moe", "--override-tensor")
+_DRAFT_FLAGS = ("--spec-draft-n-min", "--spec-draft-p-min")
+_SUPERSEDED = {
+    name: reason
+    for names, reason in {
+        "--reasoning-budget": "the gateway sends it with each request, and a request's own wins",
+        "--slot-save-path": "the gateway keeps saved slots itself; see `warm_cache`",
+        "--api-prefix --path --webui --no-slots --reuse-port": "the engine is private",
+        "--media-path --tools --props --ui-mcp-proxy --webui-mcp-proxy": (
+            "clients may not reach the engine's files and tools"
+        ),
+    }.items()
+    for name in names.split()
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    binary: Binary
+    profile: Profile
+    model: ModelSettings
+    hardware: Hardware
+    flags: tuple[Flag, ...]
+    notes: tuple[str, ...]
+    context: int
+    draft: int
+    placement: Literal["fit", "manual", "all"]
+    """`all` puts every layer on the GPU, whether or not it fits."""
+    need: memory.Estimate | None
+    host_bytes: int
+
+    @property
+    def argv(self) -> list[str]:
+        """Without the private socket and the warm cache's folder, which are chosen at launch."""
+        return [str(self.binary.path), *flatten(self.flags)]
+
+    @property
+    def cache_bytes(self) -> float:
+        limit = number_of(self.flags, "--cache-ram", 0)
+        return float("inf") if limit < 0 else limit * MIB
+
+
+def served_context(model: ModelSettings, header: Header | None) -> int:
+    trained = header.trained_context if header else 0
+    wanted = DEFAULT_CONTEXT if model.context is None else model.context or trained
+    stretched = find(model.args, "--rope-scaling", "--rope-scale", "--override-kv")
+    return min(wanted, trained) if trained and not stretched else wanted or DEFAULT_CONTEXT
+
+
+def plan_launch(
+    model: ModelSettings, profile: Profile, binary: Binary, hardware: Hardware, learned: Learned
+) -> Plan:
+    planner = _Planner(model, profile, binary, learned)
+    context = planner.choose_context()
+    placement = planner.place_layers()
+    draft = planner.choose_drafting()
+    planner.add_kind(context)
+    planner.add_plumbing()
+    need, host = None, 0
+    if header := profile.header:
+        need = memory.estimate(
+            header,
+            planner.flags,
+            context=context,
+            slots=model.slots,
+            draft=draft,
+            projector=profile.projector_bytes,
+        )
+        host = memory.host_bytes(need, header, hardware, planner.flags)
+    planner.size_prompt_cache(memory.size_cache_ram(host, hardware))
+    leading = [
+        Flag.of("--model", profile.path),
+        *([Flag.of("--mmproj", profile.projector)] if profile.projector else []),
+        Flag.of("--ctx-size", context * model.slots),
+        Flag.of("--parallel", model.slots),
+    ]
+    flags = (*leading, *translate(planner.flags, binary, planner.notes))
+    notes = tuple(planner.notes)
+    return Plan(
+        binary, profile, model, hardware, flags, notes, context, draft, placement, need, host
+    )
+
+
+class _Planner:
+    def __init__(
+        self, model: ModelSettings, profile: Profile, binary: Binary, learned: Learned
+    ) -> None:
+        self._model, self._header = model, profile.header
+        self._binary, self._learned = binary, learned
+        self.flags = list(model.args)
+        self.notes = [*profile.notes, *(f"Remembered: {step}" for step in learned.steps)]
+        for name, reason in _SUPERSEDED.items():
+            self._drop(name, reason)
+        if learned.ubatch:
+            self._replace("--ubatch-size", learned.ubatch)
+
+    def choose_context(self) -> int:
+        context = served_context(self._model, self._header)
+        if context < (self._model.context or 0):
+            self.notes.append(f"The context is {context}, the length the model was trained for.")
+        return self._learned.context or context
+
+    def place_layers(self) -> Literal["fit", "manual", "all"]:
+        if self._learned.n_cpu_moe:
+            self._replace("--n-cpu-moe", self._learned.n_cpu_moe)
+        margins = self._model.fit_target
+        if extra := self._learned.extra_margin:
+            margins = tuple(m + extra for m in margins or [memory.DEFAULT_FIT_TARGET])
+        switch = find(self.flags, "--fit")
+        fit_off = bool(switch and (is_off(switch.value) or switch.value == "0"))
+        asked = bool(margins or switch) and not fit_off
+        if margins:
+            self.flags.append(Flag.of("--fit-target", ",".join(map(str, margins))))
+        if asked and not self._binary.has("--fit"):
+            self.notes.append(
+                "This build has no --fit, so nothing sizes the model to the card. Update the "
+                "engine, or place experts by hand as the recipe qwen3.6-12gb-manual does."
+            )
+        layers = value_of(self.flags, "--n-gpu-layers", "auto")
+        manual = find(self.flags, *MANUAL_PLACEMENT)
+        if not manual and layers not in ("auto", "-1") and not means_all(layers, self._header):
+            manual = find(self.flags, "--n-gpu-layers")
+        if manual and asked:
+            self.notes.append(f"`{manual}` places the model by hand, so fit will not move it.")
+        if manual or fit_off or not self._binary.has("--fit"):
+            return "manual"
+        if asked and layers not in ("auto", "-1"):
+            self._drop("--n-gpu-layers", "it would switch fit off, and fit offloads all it can")
+        return "fit" if asked or layers in ("auto", "-1") else "all"
+
+    def choose_drafting(self) -> int:
+        wanted = self._model.mtp
+        if wanted == "off" or self._model.kind != "chat" or self._learned.mtp_off:
+            return 0
+        spelling = next((t for t in MTP_TYPES if self._binary.mentions("--spec-type", t)), None)
+        has_head = not self._header or self._header.mtp_blocks
+        if not spelling or not has_head:
+            lacks = "This build has no MTP" if has_head else "The file has no MTP head"
+            self.notes.append(f"{lacks}, so the model serves without drafting.")
+            self.flags = without(self.flags, *_DRAFT_FLAGS)
+            return 0
+        length = AUTO_DRAFT if wanted == "auto" else wanted
+        others = value_of(self.flags, "--spec-type")
+        self._replace("--spec-type", f"{others},{spelling}" if others else spelling)
+        self._replace("--spec-draft-n-max", length)
+        self._default("--spec-draft-p-min", DRAFT_THRESHOLD)
+        self.notes.append(f"MTP drafts up to {length} tokens, as `--spec-type {spelling}`.")
+        if self._model.slots > 1:
+            self._drop("--kv-unified", "with MTP, slots that fill one shared context abort")
+        return length
+
+    def add_kind(self, context: int) -> None:
+        if self._model.kind == "chat":
+            return
+        self._default("--embeddings" if self._model.kind == "embedding" else "--reranking")
+        header = self._header
+        # An encoder reads each input in one micro-batch. A decoder's would be gigabytes of logits.
+        batch = min(context, 2048 if header and header.get("attention.causal", True) else 8192)
+        self._default("--batch-size", batch)
+        self._default("--ubatch-size", batch)
+        lacks_pooling = header and not header.get("pooling_type")
+        if self._model.kind == "embedding" and lacks_pooling and self._default("--pooling", "mean"):
+            self.notes.append("The file names no pooling, so embeddings are the mean of tokens.")
+
+    def add_plumbing(self) -> None:
+        if not find(self.flags, "--no-jinja"):
+            self._default("--jinja")
+        self._default("--metrics")
+        self._default("--no-webui")
+        # A cancelled request holds its thread for a while, and /health must still get one.
+        self._default("--threads-http", self._model.slots + 16)
+
+    def size_prompt_cache(self, mebibytes: int) -> None:
+        if self._model.kind != "chat":
+            self._default("--cache-ram", 0)
+        elif self._default("--cache-ram", mebibytes):
+            self.notes.append(f"The prompt cache gets {mebibytes} MiB of the RAM that is left.")
+
+    def _default(self, name: str, *values: object) -> bool:
+        """Add the flag, unless the user gave it or the build lacks it."""
+        spelling = None if find(self.flags, name) else self._binary.spelling(name)
+        if spelling:
+            self.flags.append(Flag.of(spelling, *values))
+        return bool(spelling)
+
+    def _replace(self, name: str, value: object) -> None:
+        self.flags = without(self.flags, name)
+        self._default(name, value)
+
+    def _drop(self, name: str, reason: str) -> None:
+        if flag := find(self.flags, name):
+            self.flags = without(self.flags, name)
+            self.notes.append(f"Dropped `{flag}`: {reason}.")
+
+
+def means_all(layers: str, header: Header | None) -> bool:
+    """Whether this value of -ngl covers every block and the output layer."""
+    if not layers.isdecimal():
+        return layers == "all"
+    return int(layers) >= (min(header.blocks + 1, 99) if header else 99)

@@ -1,0 +1,61 @@
+"""Gathers the facts that a launch plan is made from. Everything here blocks."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from llama_gateway.catalog.profile import Profile
+from llama_gateway.config.settings import ModelSettings, Settings
+from llama_gateway.errors import ConfigError
+from llama_gateway.launch.binary import Binary, ask, inspect_binary
+from llama_gateway.launch.hardware import Hardware, read_hardware
+from llama_gateway.launch.install import find_engine
+from llama_gateway.launch.learned import Learned, learned_path
+from llama_gateway.launch.plan import Plan, plan_launch
+from llama_gateway.state import read_record
+
+
+@dataclass(frozen=True)
+class Facts:
+    model: ModelSettings
+    profile: Profile
+    binary: Binary
+    hardware: Hardware
+    learned_file: Path
+
+    def remembered(self) -> Learned:
+        return read_record(self.learned_file, Learned) or Learned()
+
+    def plan(self, learned: Learned) -> Plan:
+        return plan_launch(self.model, self.profile, self.binary, self.hardware, learned)
+
+
+def load_binary(settings: Settings) -> Binary:
+    return inspect_binary(find_engine(settings.engine), settings.state_dir)
+
+
+def gather_facts(settings: Settings, model: ModelSettings, profile: Profile) -> Facts:
+    binary = load_binary(settings)
+    hardware = read_hardware(binary.path, model.env)
+    file = learned_path(settings.state_dir, model, profile, binary, hardware)
+    return Facts(model, profile, binary, hardware, file)
+
+
+def check_flags(settings: Settings) -> None:
+    """Raise for a flag that the engine would refuse, before any model is fetched or loaded."""
+    binary = load_binary(settings)
+    for name, model in settings.models.items():
+        if not model.args:
+            continue
+        try:
+            plan = plan_launch(model, Profile(str(model.model)), binary, Hardware(0, 0), Learned())
+            check_values(plan, settings.folder)
+        except ConfigError as error:
+            raise ConfigError(f"{settings.locate('models', name, 'args')}: {error}") from None
+
+
+def check_values(plan: Plan, folder: Path) -> None:
+    """The engine parses every flag that comes before --version."""
+    status, output = ask(plan.binary.path, *plan.argv[1:], "--version", folder=folder)
+    if status and (complaint := re.search(r"^error.*", output, re.MULTILINE)):
+        raise ConfigError(f"the engine refuses the flags: {complaint[0]}")

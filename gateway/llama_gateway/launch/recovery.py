@@ -1,0 +1,93 @@
+"""The next thing to try after a failure. Each ladder is bounded."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from llama_gateway.config.flags import find, number_of
+from llama_gateway.launch.failures import Cause, Failure
+from llama_gateway.launch.learned import Learned
+from llama_gateway.launch.memory import DEFAULT_FIT_TARGET, DEFAULT_UBATCH
+from llama_gateway.launch.plan import Plan
+
+RETRY_DELAYS = (5, 10, 20, 40, 80, 160, 300)
+_RESTART_DELAYS = (0.1, 0.5, 1, 2, 4, 8, 15)
+_INTERRUPTED_STARTS = 3
+_OUT_OF_OPTIONS = (
+    " No setting that the gateway may change helps. Close other programs that hold memory, or "
+    "take a smaller quant."
+)
+_EXTRA_MARGINS = (512, 1024, 2048, 4096)
+_SMALLEST_UBATCH = 128
+_SMALLEST_CONTEXT = 4096
+
+_Step = tuple[str, dict[str, object]]
+
+
+class Restart(NamedTuple):
+    learned: Learned
+    delay: float
+    reason: str
+
+
+def plan_restart(
+    failure: Failure, plan: Plan, learned: Learned, *, was_ready: bool, in_a_row: int
+) -> Restart | None:
+    """None when another launch would only fail alike."""
+    if better := next_attempt(failure, plan, learned):
+        return Restart(better, 0, better.steps[-1])
+    was_interrupted = failure.cause in (Cause.KILLED, Cause.STALL)
+    if was_ready or (was_interrupted and in_a_row < _INTERRUPTED_STARTS):
+        delay = _RESTART_DELAYS[min(in_a_row, len(_RESTART_DELAYS) - 1)]
+        return Restart(learned, delay, failure.summary)
+    return None
+
+
+def final_verdict(failure: Failure) -> str:
+    if failure.cause in (Cause.OUT_OF_VRAM, Cause.OUT_OF_RAM):
+        return str(replace(failure, summary=failure.summary + _OUT_OF_OPTIONS))
+    return str(failure)
+
+
+def next_attempt(failure: Failure, plan: Plan, learned: Learned) -> Learned | None:
+    """What to change for the next launch, or None when nothing is left to try."""
+    step: _Step | None = None
+    if failure.cause is Cause.MTP and plan.draft:
+        step = "MTP is off.", {"mtp_off": True}
+    elif failure.cause is Cause.OUT_OF_VRAM:
+        step = _move_off_gpu(plan, learned) or _shrink(plan)
+    elif failure.cause is Cause.OUT_OF_RAM:
+        step = _shrink(plan)
+    if not step:
+        return None
+    steps = (*learned.steps, f"{failure.summary} {step[0]}")
+    return learned.model_copy(update={**step[1], "steps": steps})
+
+
+def _move_off_gpu(plan: Plan, learned: Learned) -> _Step | None:
+    if plan.placement != "manual":
+        extra = next((more for more in _EXTRA_MARGINS if more > learned.extra_margin), None)
+        if not extra:
+            return None
+        target = max(plan.model.fit_target, default=DEFAULT_FIT_TARGET) + extra
+        return f"The fit target is raised to {target} MiB.", {"extra_margin": extra}
+    header = plan.profile.header
+    if not header or not header.get("expert_count") or find(plan.flags, "--cpu-moe"):
+        return None
+    now = number_of(plan.flags, "--n-cpu-moe", 0)
+    if now >= header.blocks or not plan.binary.has("--n-cpu-moe"):
+        return None
+    # Each step is as large as all before it, so few reach every block.
+    raised = now - number_of(plan.model.args, "--n-cpu-moe", 0)
+    blocks = min(now + max(raised, 2), header.blocks)
+    return f"--n-cpu-moe is raised to {blocks}.", {"n_cpu_moe": blocks}
+
+
+def _shrink(plan: Plan) -> _Step | None:
+    ubatch = number_of(plan.flags, "--ubatch-size", DEFAULT_UBATCH)
+    if ubatch > _SMALLEST_UBATCH:
+        ubatch = max(ubatch // 2, _SMALLEST_UBATCH)
+        return f"The micro-batch is lowered to {ubatch}.", {"ubatch": ubatch}
+    if plan.context > _SMALLEST_CONTEXT:
+        context = max(plan.context // 2 // 256 * 256, _SMALLEST_CONTEXT)
+        return f"The context is lowered to {context}.", {"context": context}
+    return None

@@ -1,0 +1,32 @@
+"""Whether a new config's models can work, found out before a working one makes way. It blocks."""
+
+from llama_gateway.catalog import hub
+from llama_gateway.catalog.profile import resolve_profile
+from llama_gateway.config.settings import ModelSettings, Settings
+from llama_gateway.config.source import HubFile
+from llama_gateway.errors import ConfigError, SetupError
+from llama_gateway.launch.architectures import architecture_problem
+from llama_gateway.launch.preparation import gather_facts
+
+
+def check_changed_models(running: Settings, settings: Settings) -> None:
+    """A file that was missing already does not hold up a change to something else."""
+    for name, model in settings.models.items():
+        before = running.models.get(name)
+        if before and (before.model, before.mmproj) == (model.model, model.mmproj):
+            continue
+        try:
+            _check(model, settings)
+        except SetupError as error:
+            raise ConfigError(f"{settings.locate('models', name, 'model')}: {error}") from error
+
+
+def _check(model: ModelSettings, settings: Settings) -> None:
+    for source, projector in ((model.model, False), (model.mmproj, True)):
+        if not isinstance(source, HubFile) or model.starter_fallback:
+            continue
+        if not hub.find_cached(source, projector=projector):
+            hub.find_remote(source, projector=projector)
+    facts = gather_facts(settings, model, resolve_profile(model, settings.folder, download=False))
+    if problem := architecture_problem(facts.plan(facts.remembered())):
+        raise SetupError(problem)

@@ -1,0 +1,1 @@
+"""One request, from its name to its last token."""

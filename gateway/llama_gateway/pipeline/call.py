@@ -1,0 +1,54 @@
+"""A request as the pipeline sees it, free of HTTP."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import orjson
+
+from llama_gateway.dialects.base import Writer
+from llama_gateway.dialects.wire import Json
+from llama_gateway.pool.admission import Arrival
+from llama_gateway.telemetry.records import RequestRecord
+
+_BULK = ("messages", "input", "prompt", "documents", "texts", "content", "tokens")
+
+
+class Body:
+    """A request's JSON. Parsed, a long history takes ten times its size, so none waits so."""
+
+    def __init__(self, request: Json) -> None:
+        self.options = {key: value for key, value in request.items() if key not in _BULK}
+        self._whole: Json | bytes = request
+
+    def pack(self) -> None:
+        if not isinstance(self._whole, bytes):
+            self._whole = orjson.dumps(self._whole)
+
+    def take(self) -> Json:
+        """All of it, once."""
+        whole, self._whole = self._whole, {}
+        return orjson.loads(whole) if isinstance(whole, bytes) else whole
+
+
+class Reply(Protocol):
+    """The way back to the client."""
+
+    async def send_json(self, payload: object) -> None: ...
+
+    def begin(self, writer: Writer, *, streamed: bool) -> None:
+        """Chunks will follow. Unstreamed, beginning again drops those that were put."""
+
+    async def put(self, chunks: list[Json]) -> None: ...
+
+    async def finish(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Call:
+    body: Body
+    arrival: Arrival
+    priority: str | None
+    patience: float | None
+    """Seconds that the client will wait, if it said."""
+    record: RequestRecord
+    reply: Reply

@@ -1,0 +1,168 @@
+"""One generation, relayed from the engine to the client as its tokens come.
+
+The engine is asked for a stream even when the client is not: it notices a closed connection
+reliably only then, and only a stream shows progress.
+"""
+
+import asyncio
+
+from llama_gateway.dialects.base import Dialect, Form
+from llama_gateway.dialects.wire import Json
+from llama_gateway.engine.client import EventStream
+from llama_gateway.engine.instance import Instance
+from llama_gateway.engine.quirks import exact_match
+from llama_gateway.errors import EngineLost, SchemaRefused
+from llama_gateway.pipeline.attempts import Job, Paused
+from llama_gateway.pipeline.budget import budget_after_prefill, fit_budget
+from llama_gateway.pipeline.call import Call
+from llama_gateway.pipeline.resuming import Resumer
+from llama_gateway.pipeline.transcript import Transcript
+from llama_gateway.pool.lease import Lease
+from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.shaping.tools import outline_tools
+
+
+class Generation(Job):
+    def __init__(
+        self, call: Call, dialect: Dialect, name: str, shaped: Shaped, lease: Lease
+    ) -> None:
+        self.width, self.prompt_field = shaped.results, dialect.prompt_field
+        self._is_chat = dialect.form is Form.CHAT
+        self._call, self._dialect, self._name = call, dialect, name
+        self._shaped, self._lease = shaped, lease
+        self._streamed = bool(shaped.options.get("stream"))
+        self._is_fitted = False
+        self._start_over()
+
+    def can_retry(self, instance: Instance) -> bool:
+        resumer = self._resumer
+        if not self._transcript.has_output or (resumer and resumer.can_continue(instance)):
+            return True
+        if not self._streamed:
+            self._start_over()
+        return not self._streamed
+
+    async def attempt(self, instance: Instance) -> None:
+        if not self._is_fitted:
+            self._shaped, self._is_fitted = await fit_budget(self._shaped, instance.client), True
+        try:
+            await self._run(instance)
+        except SchemaRefused:
+            if self._transcript.has_output or not (outlined := outline_tools(self._shaped)):
+                raise
+            self._shaped = outlined
+            await self._run(instance)
+        if self._is_chat and not self._shaped.has_images:
+            tokens, has_call = self._call.record.tokens["prompt"], self._transcript.has_tool_call
+            self._lease.model.cache.note(self._shaped, tokens, awaits_tool=has_call)
+
+    async def finish(self) -> None:
+        await self._call.reply.finish()
+
+    def _start_over(self) -> None:
+        shaped = self._shaped
+        self._transcript = Transcript(shaped.form, shaped.choices, shaped.results)
+        self._resumer: Resumer | None = None
+        writer = self._dialect.writer(self._call.body.options, self._name)
+        self._call.reply.begin(writer, streamed=self._streamed)
+
+    async def _run(self, instance: Instance) -> None:
+        transcript, shaped = self._transcript, await self._next_request(instance)
+        transcript.begin_run()
+        try:
+            with instance.exact_matches.remembering(
+                shaped.request, lambda: (transcript.run_tokens, transcript.progress)
+            ):
+                # In a task of its own, each token wakes three frames and not a dozen.
+                await asyncio.create_task(self._stream(instance, shaped))
+        except EngineLost:
+            if not (self._resumer and self.width == 1 and self._resumer.is_complete()):
+                raise
+            if not transcript.has_usage:
+                await self._call.reply.put(transcript.closing_chunks())
+        finally:
+            self._lease.when_asked_to_pause(None)
+            self._call.record.timings = transcript.timings
+
+    async def _next_request(self, instance: Instance) -> Shaped:
+        shaped = self._shaped
+        if self._is_chat:
+            if not self._resumer:
+                self._resumer = Resumer(shaped, self._transcript, instance.plan)
+                await self._echo_prefill()
+            await self._resumer.begin_run(instance)
+            shaped = await budget_after_prefill(self._resumer.continued(shaped), instance.client)
+        # With MTP a match does not abort, and the stream will show it.
+        if not instance.plan.draft and instance.exact_matches.must_bypass(shaped.request):
+            return shaped.with_options(exact_match.BYPASS, exact_match.ADJUSTMENT)
+        return shaped
+
+    async def _stream(self, instance: Instance, shaped: Shaped) -> None:
+        lease, transcript, matches = self._lease, self._transcript, instance.exact_matches
+        resumer = self._resumer if lease.may_be_paused else None
+        self._call.record.adjust(shaped.adjustments)
+        opening = instance.client.stream(shaped.form, shaped.request, has_images=shaped.has_images)
+        async with opening as stream:
+            chunks = await stream.read()
+            if matches.has_struck(chunks, has_prefill=bool(self._shaped.prefill)):
+                stream.close()
+                afresh = shaped.with_options(exact_match.BYPASS, exact_match.ADJUSTMENT)
+                return await self._stream(instance, afresh)
+            # In a prefill nothing arrives for a whole batch, so the pause cannot wait for it.
+            lease.when_asked_to_pause(lambda: None if transcript.run_tokens else stream.close())
+            while chunks:
+                was_in_prefill = not transcript.run_tokens
+                await self._deliver(chunks)
+                if resumer and (was_in_prefill or lease.has_rivals):
+                    lease.set_pausable(resumer.may_pause(instance))
+                    # Text that ends in whitespace would be tokenized differently when sent back.
+                    if lease.asked_to_pause and transcript.last_piece.strip():
+                        await self._cut(stream, matches.tokens_to_discard)
+                chunks = await stream.read()
+            if stream.was_closed and resumer:
+                resumer.note_pause()
+                raise Paused
+            if not transcript.is_finished or not transcript.has_usage:
+                raise EngineLost
+        if transcript.progress:
+            matches.ran_to_its_end(transcript.progress["total"], transcript.run_tokens)
+        return None
+
+    async def _cut(self, stream: EventStream, discard: int) -> None:
+        """Close the stream, unless the reply ends within the tokens that would be discarded."""
+        ahead: list[Json] = []
+        goal = self._transcript.run_tokens + discard
+        while discard and not any(
+            c.get("timings", {}).get("predicted_n", 0) >= goal for c in ahead
+        ):
+            chunks = await stream.read()
+            ahead += chunks
+            if not chunks or any(map(_ends_reply, chunks)):
+                await self._deliver(ahead)
+                self._lease.set_pausable(False)
+                return
+        stream.close()
+
+    async def _deliver(self, chunks: list[Json]) -> None:
+        transcript, record = self._transcript, self._call.record
+        accepted = []
+        try:
+            for chunk in chunks:
+                if transcript.accept(chunk):
+                    accepted.append(chunk)
+        finally:
+            await self._call.reply.put(accepted)
+        if record.time_to_first_token is None and transcript.has_output:
+            record.time_to_first_token = record.elapsed()
+
+    async def _echo_prefill(self) -> None:
+        """As the engine does in its own unstreamed replies."""
+        prefill = self._shaped.prefill
+        if prefill and self._dialect.is_engines_own and not self._streamed:
+            delta = {k: prefill[k] for k in ("content", "reasoning_content") if prefill.get(k)}
+            choices = [{"index": index, "delta": delta} for index in range(self.width)]
+            await self._call.reply.put([{"choices": choices}])
+
+
+def _ends_reply(chunk: Json) -> bool:
+    return any(choice.get("finish_reason") for choice in chunk["choices"])

@@ -1,0 +1,109 @@
+"""Embeddings and reranking. A batch goes in pieces, so that it can give way or be cancelled."""
+
+from abc import abstractmethod
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+import orjson
+
+from llama_gateway.config.settings import Kind
+from llama_gateway.dialects import retrieval
+from llama_gateway.dialects.wire import Json
+from llama_gateway.engine.instance import Instance
+from llama_gateway.engine.quirks import repeated_embedding
+from llama_gateway.launch.plan import Plan
+from llama_gateway.pipeline.attempts import Job, Paused
+from llama_gateway.pool.lease import Lease
+from llama_gateway.scheduling.queue import ALL_SLOTS
+from llama_gateway.shaping.size import longest_text
+
+_INPUTS_PER_SLOT = 16
+_BYTES_PER_SLOT = 8 * 1024
+
+
+class Batch(Job):
+    kind: ClassVar[Kind]
+    list_field: ClassVar[str]
+    """Where the engine's reply has one item for each input."""
+    width = 1
+
+    def __init__(self, options: Json, inputs: list[Any], lease: Lease) -> None:
+        self.longest_text = longest_text(inputs)
+        self._options, self._lease = options, lease
+        self._left = deque(map(orjson.dumps, inputs))
+        self._reply: Json = {self.list_field: [], "usage": {"prompt_tokens": 0, "total_tokens": 0}}
+
+    @property
+    def tokens(self) -> int:
+        return int(self._reply["usage"]["prompt_tokens"])
+
+    async def attempt(self, instance: Instance) -> None:
+        self._lease.set_pausable(self._lease.may_be_paused)
+        while self._left:
+            piece = list(self._next_piece(instance.plan))
+            self._add(await self._send(instance, list(map(orjson.Fragment, piece))), len(piece))
+            if self._left and self._lease.asked_to_pause:
+                raise Paused
+
+    @abstractmethod
+    def reply(self) -> tuple[Json, dict[str, str]]:
+        """For the client, with the adjustments that it took."""
+
+    @abstractmethod
+    async def _send(self, instance: Instance, piece: list[orjson.Fragment]) -> Any: ...
+
+    def _next_piece(self, plan: Plan) -> Iterator[bytes]:
+        seen: list[bytes] = []
+        room, must_differ = _BYTES_PER_SLOT * plan.model.slots, repeated_embedding.applies(plan)
+        for item in self._left:
+            is_full = len(seen) == _INPUTS_PER_SLOT * plan.model.slots or room <= 0
+            if is_full or (must_differ and item in seen):
+                return
+            seen.append(item)
+            room -= len(item)
+            yield item
+
+    def _add(self, reply: Json, count: int) -> None:
+        items, usage = self._reply[self.list_field], self._reply["usage"]
+        done = len(items)
+        items += [item | {"index": item["index"] + done} for item in reply[self.list_field]]
+        usage = {key: total + reply.get("usage", {}).get(key, 0) for key, total in usage.items()}
+        self._reply = reply | {self.list_field: items, "usage": usage}
+        for _ in range(count):
+            self._left.popleft()
+
+
+class Embedding(Batch):
+    kind, list_field = "embedding", "data"
+
+    def __init__(self, request: Json, lease: Lease) -> None:
+        super().__init__(*retrieval.read_embedding_request(request), lease)
+        header = (profile := lease.model.profile_at_hand) and profile.header
+        if header and header.is_recurrent:
+            self.width = ALL_SLOTS  # They may all have to be erased.
+
+    def reply(self) -> tuple[Json, dict[str, str]]:
+        return retrieval.embedding_reply(self._reply, self._options)
+
+    async def _send(self, instance: Instance, piece: list[orjson.Fragment]) -> Any:
+        if repeated_embedding.applies(instance.plan):
+            await repeated_embedding.erase_slots(instance.client, instance.plan)
+        request = self._options | {"input": piece, "encoding_format": "float"}
+        return await instance.client.embed(request)
+
+
+class Reranking(Batch):
+    kind, list_field = "rerank", "results"
+
+    def __init__(self, request: Json, lease: Lease) -> None:
+        options, documents = retrieval.read_rerank_request(request)
+        super().__init__(options, documents, lease)
+        self._documents = documents if options.get("return_documents") else None
+
+    def reply(self) -> tuple[Json, dict[str, str]]:
+        return retrieval.rerank_reply(self._reply, self._options["top_n"], self._documents), {}
+
+    async def _send(self, instance: Instance, piece: list[orjson.Fragment]) -> Any:
+        request = self._options | {"documents": piece, "top_n": len(piece)}
+        return await instance.client.rerank(request)

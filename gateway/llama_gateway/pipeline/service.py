@@ -1,0 +1,134 @@
+"""The path of a request: name a model and mode, shape, wait for a slot, relay."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import orjson
+
+from llama_gateway.catalog.profile import Profile
+from llama_gateway.config.settings import Kind
+from llama_gateway.dialects import anthropic, openai
+from llama_gateway.dialects.base import Dialect
+from llama_gateway.dialects.wire import Json
+from llama_gateway.engine.client import EngineClient
+from llama_gateway.pipeline.attempts import SingleCall, run_job
+from llama_gateway.pipeline.call import Call
+from llama_gateway.pipeline.generation import Generation
+from llama_gateway.pipeline.images import inline_images
+from llama_gateway.pipeline.overflow import refuse_long_text, refuse_overflow
+from llama_gateway.pipeline.retrieval import Embedding, Reranking
+from llama_gateway.pipeline.whole_generation import WholeGeneration
+from llama_gateway.pool.lease import Lease
+from llama_gateway.pool.pool import Pool
+from llama_gateway.shaping.names import Target, resolve_target
+from llama_gateway.shaping.shape import shape
+from llama_gateway.shaping.shaped import Shaped
+
+
+class Service:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    async def generate(self, call: Call, dialect: Dialect) -> None:
+        target = self._name(call, "chat")
+        with self._admit(call, target) as lease:
+            profile = await self._profile(call, lease)
+            shaped = await self._shape(call, dialect, target, lease, profile)
+            await refuse_overflow(shaped, lease.model, profile, dialect.prompt_field)
+            job = (
+                WholeGeneration(call, dialect, target.name, shaped)
+                if WholeGeneration.is_needed(shaped, dialect)
+                else Generation(call, dialect, target.name, shaped, lease)
+            )
+            await run_job(job, lease, call.record)
+        await job.finish()
+
+    async def explain(self, call: Call) -> None:
+        target = self._name(call, "chat")
+        with self._admit(call, target) as lease:
+            profile = await self._profile(call, lease)
+            shaped = await self._shape(call, openai.CHAT, target, lease, profile)
+        await call.reply.send_json(
+            {
+                "model": target.model,
+                "mode": shaped.mode,
+                "thinking": shaped.thinking,
+                "priority": call.record.priority,
+                "request": shaped.request,
+                "sources": dict(shaped.sources),
+                "adjustments": call.record.adjustments,
+            }
+        )
+
+    async def apply_template(self, call: Call) -> None:
+        await self._use_template(call, openai.CHAT, EngineClient.apply_template)
+
+    async def count_tokens(self, call: Call) -> None:
+        async def count(client: EngineClient, request: Json) -> object:
+            return {"input_tokens": len(await client.tokenize(await client.render(request)))}
+
+        await self._use_template(call, anthropic.MESSAGES, count)
+
+    async def use_tokenizer(self, call: Call, *, backwards: bool) -> None:
+        with self._admit(call, self._name(call, None)) as lease:
+            await self._profile(call, lease)
+            request = {k: orjson.Fragment(orjson.dumps(v)) for k, v in call.body.take().items()}
+            use = partial(EngineClient.use_tokenizer, request=request, backwards=backwards)
+            await run_job(job := SingleCall(use), lease, call.record)
+        await call.reply.send_json(job.answer)
+
+    async def retrieve(self, call: Call, batch: type[Embedding | Reranking]) -> None:
+        target = self._name(call, batch.kind)
+        with self._admit(call, target) as lease:
+            profile = await self._profile(call, lease)
+            job = batch(call.body.take(), lease)
+            await refuse_long_text(job.longest_text, lease.model, profile, job.prompt_field)
+            await run_job(job, lease, call.record)
+        reply, adjustments = job.reply()
+        call.record.adjust(adjustments)
+        call.record.timings = {"prompt_n": job.tokens}
+        await call.reply.send_json(reply | {"model": target.name})
+
+    def _name(self, call: Call, kind: Kind | None) -> Target:
+        target = resolve_target(call.body.options.get("model"), self._pool.settings, kind)
+        call.record.model = target.model
+        call.record.priority = call.priority or target.alias.priority
+        if target.is_stand_in:
+            call.record.adjust(
+                {"default-model": f"The name is unknown, so {target.model} answers."}
+            )
+        return target
+
+    def _admit(self, call: Call, target: Target) -> Lease:
+        return self._pool.admit(target.model, call.record.priority, call.arrival, call.patience)
+
+    async def _profile(self, call: Call, lease: Lease) -> Profile:
+        if profile := lease.model.profile_at_hand:
+            return profile
+        call.body.pack()
+        profile = await lease.profile()
+        await self._pool.admission.turn_to_parse(call.arrival)
+        return profile
+
+    async def _shape(
+        self, call: Call, dialect: Dialect, target: Target, lease: Lease, profile: Profile
+    ) -> Shaped:
+        keys, context = lease.model.keys, lease.model.supervisor.context
+        shaped = shape(call.body.take(), dialect, target, keys, profile, context)
+        call.record.mode = shaped.mode
+        shaped = await inline_images(
+            shaped, self._pool.settings, call.arrival.size, has_projector=bool(profile.projector)
+        )
+        call.record.adjust(shaped.adjustments)
+        return shaped
+
+    async def _use_template(
+        self, call: Call, dialect: Dialect, use: Callable[[EngineClient, Json], Awaitable[object]]
+    ) -> None:
+        target = self._name(call, "chat")
+        with self._admit(call, target) as lease:
+            profile = await self._profile(call, lease)
+            shaped = await self._shape(call, dialect, target, lease, profile)
+            job = SingleCall(lambda client: use(client, shaped.request))
+            await run_job(job, lease, call.record)
+        await call.reply.send_json(job.answer)

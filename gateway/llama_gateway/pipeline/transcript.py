@@ -1,0 +1,158 @@
+"""What a generation has produced so far. It makes several runs on the engine read as one."""
+
+from llama_gateway.dialects.base import Form
+from llama_gateway.dialects.wire import Json
+from llama_gateway.errors import EngineFault
+from llama_gateway.pipeline.totals import ADDED_UP, Totals, usage_of, with_rates
+
+LONGEST_REPEAT = 2000
+
+
+class Transcript:
+    def __init__(self, form: Form, choices: int = 1, results: int = 1) -> None:
+        self.reasoning: list[str] = []
+        self.content: list[str] = []
+        self.last_piece = ""
+        self.has_tool_call = False
+        self.is_finished = False
+        self.has_usage = False
+        self.progress: Json | None = None
+        """Of the present run's prefill."""
+        self.run_tokens = 0
+        self._is_native, self._is_text = form.is_native, form is Form.TEXT
+        self._results = results
+        self._totals = Totals(choices) if results > 1 else None
+        self._last_finished = 0
+        self._first: Json | None = None
+        self._opened: set[int] = set()
+        self._earlier: Json = {}
+        self._latest: Json = {}
+        self._is_resumed = False
+        self._repeated, self._repeats = "", 0
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.last_piece) or self.has_tool_call or self.is_finished
+
+    @property
+    def tokens(self) -> int:
+        return int(self._earlier.get("predicted_n", 0)) + self.run_tokens
+
+    @property
+    def timings(self) -> Json:
+        """The first run's prefill, and the decoding of all runs."""
+        if self._totals and self._totals.count:
+            return self._totals.timings
+        if not self._is_resumed:
+            return self._latest
+        timings = self._latest | self._earlier
+        for key in ADDED_UP:
+            if key in timings:
+                timings[key] = self._earlier.get(key, 0) + self._latest.get(key, 0)
+        return with_rates(timings)
+
+    def begin_run(self) -> None:
+        if self._first:
+            self._earlier = self.timings if self.has_output else {}
+            self._is_resumed = True
+        self._latest, self.progress, self.run_tokens = {}, None, 0
+
+    def accept(self, chunk: Json) -> bool:
+        """Take note of a chunk, and make it fit those before. False if it is to be dropped."""
+        self._first = self._first or chunk
+        if "prompt_progress" in chunk:
+            self.progress = chunk["prompt_progress"]
+            if self.has_output and self._is_resumed:
+                return False
+        elif not self._read(chunk) or (self._totals and not self._add_up(chunk, self._totals)):
+            return False
+        if "created" in chunk:  # The engine stamps each chunk anew, and OpenAI the whole reply.
+            chunk["created"] = self._first["created"]
+        if self._is_resumed:
+            self._make_seamless(chunk)
+        return True
+
+    def closing_chunks(self) -> list[Json]:
+        """What a chat stream still lacks when the engine has died after its last token."""
+        assert self._first
+        envelope = {k: v for k, v in self._first.items() if k not in ("choices", "prompt_progress")}
+        finish = {"finish_reason": "length", "index": 0, "delta": {}}
+        closing = [] if self.is_finished else [envelope | {"choices": [finish]}]
+        return [
+            *closing,
+            envelope | {"choices": [], "usage": usage_of(self.timings), "timings": self.timings},
+        ]
+
+    def _read(self, chunk: Json) -> bool:
+        if timings := chunk.get("timings"):
+            self._latest, self.run_tokens = timings, timings.get("predicted_n", 0)
+        if self._is_native:
+            self._note(chunk.get("content"))
+            self.is_finished = self.has_usage = bool(chunk.get("stop"))
+            return True
+        self.has_usage = self.has_usage or "usage" in chunk
+        for choice in chunk["choices"]:
+            if choice.get("finish_reason"):
+                self.is_finished, self._last_finished = True, choice.get("index", 0)
+            if self._is_text:
+                self._note(choice.get("text"))
+            elif not self._read_delta(choice["delta"], choice.get("index", 0)):
+                return False
+        return True
+
+    def _add_up(self, chunk: Json, totals: Totals) -> bool:
+        """Only the last result keeps its usage, which becomes that of them all."""
+        if not ("usage" in chunk or chunk.get("stop")):
+            self.has_usage = False
+            return True
+        totals.add(chunk.get("index", self._last_finished), chunk.get("timings", {}))
+        self.has_usage = totals.count == self._results
+        if self._is_native:
+            return True
+        if self.has_usage:
+            chunk["usage"] |= usage_of(totals.timings)
+            chunk["timings"] = totals.timings
+            return True
+        del chunk["usage"]
+        return bool(chunk["choices"])
+
+    def _read_delta(self, delta: Json, index: int) -> bool:
+        if piece := delta.get("reasoning_content"):
+            self.reasoning.append(piece)
+            self._note(piece)
+        if piece := delta.get("content"):
+            self.content.append(piece)
+            self._note(piece)
+        for call in delta.get("tool_calls") or ():
+            self.has_tool_call = True
+            self._note(call.get("function", {}).get("arguments"))
+        if "role" in delta:
+            if index in self._opened and not any(v for k, v in delta.items() if k != "role"):
+                return False
+            self._opened.add(index)
+        return True
+
+    def _note(self, piece: str | None) -> None:
+        if not piece:
+            return
+        self.last_piece = piece
+        last = piece[-1]
+        repeats = len(piece) - len(piece.rstrip(last))
+        if repeats == len(piece) and last == self._repeated:
+            repeats += self._repeats
+        self._repeated, self._repeats = last, repeats
+        if repeats >= LONGEST_REPEAT:
+            raise EngineFault(
+                f"The model wrote one character {LONGEST_REPEAT} times in a row, and was stopped. "
+                "Try again; if it recurs, unload the model or set `mtp: off`.",
+                code="generation_stuck",
+            )
+
+    def _make_seamless(self, chunk: Json) -> None:
+        assert self._first
+        if "id" in chunk:
+            chunk["id"] = self._first["id"]
+        if "timings" in chunk:
+            chunk["timings"] = self.timings
+        if "usage" in chunk:
+            chunk["usage"] |= usage_of(self.timings)

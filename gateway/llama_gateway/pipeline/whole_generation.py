@@ -1,0 +1,73 @@
+"""A generation that the engine answers all at once."""
+
+from typing import Any
+
+from llama_gateway.dialects.base import Dialect, Form
+from llama_gateway.dialects.wire import Json
+from llama_gateway.engine.client import EngineClient
+from llama_gateway.engine.instance import Instance
+from llama_gateway.engine.quirks import exact_match
+from llama_gateway.pipeline.attempts import Job
+from llama_gateway.pipeline.budget import fit_budget
+from llama_gateway.pipeline.call import Call
+from llama_gateway.pipeline.totals import Totals, usage_of
+from llama_gateway.shaping.shaped import Shaped
+
+
+class WholeGeneration(Job):
+    """For what the engine leaves out of a stream, such as the logprobs of tokens with no text."""
+
+    def __init__(self, call: Call, dialect: Dialect, name: str, shaped: Shaped) -> None:
+        self.width, self.prompt_field = shaped.results, dialect.prompt_field
+        self._call, self._name, self._shaped = call, name, shaped
+        self._reply: Any = None
+
+    @staticmethod
+    def is_needed(shaped: Shaped, dialect: Dialect) -> bool:
+        options = shaped.options
+        if options.get("stream") or not dialect.is_engines_own:
+            return False
+        is_native_batch = shaped.form.is_native and (
+            shaped.results > 1 or shaped.prompt.startswith(b"[")
+        )
+        return is_native_batch or any(map(options.get, ("logprobs", "n_probs", "response_fields")))
+
+    async def attempt(self, instance: Instance) -> None:
+        record, matches = self._call.record, instance.exact_matches
+        shaped = await fit_budget(self._shaped, instance.client)
+        if matches.must_bypass(shaped.request):
+            shaped = shaped.with_options(exact_match.BYPASS, exact_match.ADJUSTMENT)
+        record.adjust(shaped.adjustments)
+        with matches.remembering(shaped.request, lambda: (record.tokens["generated"], None)):
+            reply = await instance.client.complete(
+                shaped.form, shaped.request, has_images=shaped.has_images
+            )
+            if isinstance(reply, dict):
+                record.timings = reply.get("timings", {})
+                reply |= {"model": self._name} if "model" in reply else {}
+        if shaped.results > 1:
+            record.timings = await self._add_up(reply, instance.client)
+        self._reply = reply
+
+    async def finish(self) -> None:
+        await self._call.reply.send_json(self._reply)
+
+    async def _add_up(self, reply: Any, client: EngineClient) -> Json:
+        shaped = self._shaped
+        totals = Totals(shaped.choices)
+        if isinstance(reply, list):
+            for index, result in enumerate(reply):
+                totals.add(index, result.get("timings", {}))
+            return totals.timings
+        # Here the engine gives only the first result's figures.
+        totals.add(0, reply.get("timings", {}))
+        prompts = shaped.body["prompt"] if shaped.form is Form.TEXT and shaped.prompts > 1 else []
+        for index, choice in enumerate(reply["choices"][1:], start=1):
+            counts = {"predicted_n": len((choice.get("logprobs") or {}).get("content") or ())}
+            if not index % shaped.choices:
+                prompt = prompts[index // shaped.choices]
+                is_text = isinstance(prompt, str)
+                counts["prompt_n"] = len(await client.tokenize(prompt) if is_text else prompt)
+            totals.add(index, counts)
+        reply["usage"] |= usage_of(totals.timings)
+        return totals.timings

@@ -1,0 +1,56 @@
+"""Carries out the scheduler's decisions."""
+
+import asyncio
+from collections.abc import Callable
+
+from llama_gateway.engine.states import State
+from llama_gateway.pool.model import Model
+from llama_gateway.pool.registry import Registry
+from llama_gateway.scheduling.scheduler import Grant, Load, Pause, Scheduler
+from llama_gateway.tasks import now
+
+
+class Dispatcher:
+    def __init__(self, models: Registry, max_loaded: Callable[[], int]) -> None:
+        self.scheduler = Scheduler(models.scheduled, max_loaded)
+        self._models = models
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_due = self._is_deciding = self._is_closed = False
+
+    def decide(self) -> None:
+        """Call it after any event. One that a decision itself causes waits for the others."""
+        self._is_due = True
+        if self._is_deciding or self._is_closed:
+            return
+        self._is_deciding = True
+        try:
+            while self._is_due:
+                self._is_due = False
+                self._carry_out()
+        finally:
+            self._is_deciding = False
+        self._models.drop_finished()
+        if self._timer:
+            self._timer.cancel()
+        delay = self.scheduler.next_check(now())
+        self._timer = asyncio.get_running_loop().call_later(delay, self.decide) if delay else None
+
+    def engine_changed(self, model: Model) -> None:
+        if model.supervisor.state is State.STOPPED:
+            self.scheduler.unloaded(model.scheduled)
+        elif model.supervisor.state is State.FAILED:
+            for lease in list(model.leases):
+                lease.engine_failed()
+        self.decide()
+
+    def close(self) -> None:
+        self._is_closed = True
+
+    def _carry_out(self) -> None:
+        for decision in self.scheduler.decide(now()):
+            if isinstance(decision, Grant | Pause):
+                decision.request.notify()
+            elif isinstance(decision, Load):
+                self._models.owner_of(decision.model).supervisor.start()
+            else:
+                self._models.owner_of(decision.model).supervisor.stop()

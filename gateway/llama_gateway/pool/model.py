@@ -1,0 +1,100 @@
+"""One configured model: its files, its engine, its cache, and the requests that want it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from llama_gateway.cache.keeper import WarmCache
+from llama_gateway.catalog.profile import Profile
+from llama_gateway.config.model_config import ModelConfig
+from llama_gateway.config.settings import ModelSettings, Settings
+from llama_gateway.engine.host import Host
+from llama_gateway.engine.model_files import ModelFiles
+from llama_gateway.engine.states import State
+from llama_gateway.engine.supervisor import Supervisor
+from llama_gateway.errors import Unavailable
+from llama_gateway.scheduling.model import ScheduledModel
+from llama_gateway.tasks import Background
+from llama_gateway.telemetry.metrics import Metrics
+
+# Flags with one of these words in their name change what a request means, or what it gets.
+_SHAPES_ANSWERS = ("template", "jinja", "lora", "vector", "override-kv", "pooling")
+
+
+class Holder(Protocol):
+    """A lease, as its model sees it."""
+
+    @property
+    def is_request(self) -> bool: ...
+    @property
+    def has_slot(self) -> bool: ...
+    def end_wait(self, error: Unavailable) -> None: ...
+    def engine_failed(self) -> None: ...
+
+
+class Model:
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        host: Host,
+        background: Background,
+        metrics: Metrics,
+        on_change: Callable[["Model"], None],
+        predecessor: "Model | None",
+    ) -> None:
+        self.name = name
+        self.follows_one_that_worked = bool(
+            predecessor and predecessor.supervisor.last_start_worked
+        )
+        self.config = ModelConfig(name, settings)
+        self.files = ModelFiles(self.config, host, background)
+        self.cache = WarmCache(self.config, host, background)
+        self.supervisor: Supervisor = Supervisor(
+            self.config,
+            self.files,
+            self.cache,
+            host,
+            background,
+            on_change=partial(on_change, self),
+            on_restart=partial(metrics.count_restart, name),
+        )
+        self.scheduled = ScheduledModel(name, self.supervisor)
+        self.leases: set[Holder] = set()
+
+    @property
+    def keys(self) -> ModelSettings:
+        return self.config.keys
+
+    @property
+    def state(self) -> State:
+        """The supervisor's, which begins once the files are here."""
+        if self.supervisor.state is not State.STOPPED:
+            return self.supervisor.state
+        if self.files.error:
+            return State.FAILED
+        return State.STARTING if self.files.is_reading and self.leases else State.STOPPED
+
+    @property
+    def queued(self) -> int:
+        return sum(lease.is_request and not lease.has_slot for lease in self.leases)
+
+    @property
+    def running(self) -> int:
+        return sum(lease.is_request and lease.has_slot for lease in self.leases)
+
+    @property
+    def profile_at_hand(self) -> Profile | None:
+        """Of the files that a request which came now would be answered from."""
+        serving = self.supervisor.serving
+        return serving.plan.profile if serving else self.files.current
+
+    def stays_the_same_under(self, settings: Settings) -> bool:
+        """Whether the requests that were shaped for it still suit it under these settings."""
+        keys = settings.models.get(self.name)
+        return keys is not None and _identity(keys) == _identity(self.keys)
+
+
+def _identity(keys: ModelSettings) -> object:
+    flags = [flag for flag in keys.args if any(word in flag.name for word in _SHAPES_ANSWERS)]
+    return keys.model, keys.mmproj, keys.kind, keys.starter_fallback, flags

@@ -1,0 +1,158 @@
+"""The models of a running gateway: leasing, loading and unloading them, and changing the set."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from llama_gateway.config.settings import Settings
+from llama_gateway.engine.host import Host
+from llama_gateway.errors import Unavailable
+from llama_gateway.launch.failures import Cause
+from llama_gateway.pool.admission import Admission, Arrival
+from llama_gateway.pool.dispatcher import Dispatcher
+from llama_gateway.pool.lease import Lease, Terms
+from llama_gateway.pool.model import Model
+from llama_gateway.pool.registry import Registry
+from llama_gateway.scheduling.queue import BACKGROUND, PRIORITIES
+from llama_gateway.tasks import Background
+from llama_gateway.telemetry.metrics import Metrics
+
+
+class Pool:
+    def __init__(
+        self, settings: Settings, metrics: Metrics, host: Host, background: Background
+    ) -> None:
+        self.settings = settings
+        self.metrics = metrics
+        self.models = Registry()
+        self.admission = Admission(lambda: self.settings.limits)
+        self.is_draining = False
+        self._host, self._background = host, background
+        self._dispatcher = Dispatcher(self.models, lambda: self.settings.max_loaded)
+        self._scheduler = self._dispatcher.scheduler
+        self._configure()
+
+    def start(self) -> None:
+        self._preload(self.models[self.settings.main_model])
+        self._look_at_files()
+
+    def admit(self, name: str, priority: str, arrival: Arrival, patience: float | None) -> Lease:
+        """A place in the queue. `patience` is the most seconds that the request will wait."""
+        if self.is_draining:
+            raise stopping()
+        model, rank, longest = (
+            self.models[name],
+            PRIORITIES[priority],
+            self.settings.limits.queue_wait,
+        )
+        self.admission.named(arrival, rank, must_wait=not model.scheduled.has_free_slot)
+        terms = Terms(
+            arrival.size,
+            wait=longest if patience is None else min(patience, longest),
+            on_first_slot=partial(self.admission.left, arrival),
+            on_pause=partial(self.metrics.count_preemption, name),
+        )
+        return Lease(self._dispatcher, model, rank, terms)
+
+    async def load(self, name: str) -> None:
+        if self.is_draining:
+            raise stopping()
+        model = self.models[name]
+        with Lease(self._dispatcher, model, PRIORITIES["normal"]) as lease:
+            await lease.profile()
+            model.supervisor.retry()
+            await lease.acquire(0)
+
+    async def unload(self, name: str) -> None:
+        """Running requests finish first. Those that wait will load it again."""
+        problem = f"{name} was unloaded before it was ready."
+        for model in self.models.named(name):
+            self._end_loads(model, Unavailable(problem, code="model_not_ready"))
+            self._scheduler.unload_requested(model.scheduled)
+        in_memory = self.models.in_memory(name)
+        self._dispatcher.decide()
+        if in_memory.scheduled.must_unload:
+            await in_memory.supervisor.next_stop()
+
+    def reconfigure(self, settings: Settings) -> None:
+        """A changed launch restarts under its queue. Only other weights make another model."""
+        main_before, was_wanted = self.settings.main_model, set()
+        self.settings = settings
+        for model in self.models:
+            model.cache.follow(settings)
+            if model.scheduled.retired:
+                continue
+            is_loading = any(not lease.is_request for lease in model.leases)
+            if is_loading or (model.scheduled.is_resident and not model.scheduled.must_unload):
+                was_wanted.add(model.name)
+            if model.stays_the_same_under(settings):
+                model.config.follow(settings)
+            else:
+                self._scheduler.retired(model.scheduled)
+                problem = f"A reload replaced {model.name} before it was ready."
+                self._end_loads(model, Unavailable(problem, code="model_not_ready"))
+        self._configure()
+        for name in settings.models:
+            model = self.models[name]
+            is_new_main = name == settings.main_model != main_before
+            is_running = model.scheduled.is_resident and not model.supervisor.is_outdated
+            if (is_new_main or name in was_wanted) and not is_running:
+                self._preload(model)
+        self._look_at_files()
+        self._dispatcher.decide()
+
+    def drain(self) -> None:
+        """Take no more requests."""
+        self.is_draining = True
+
+    async def close(self, *, save: bool) -> None:
+        self._dispatcher.close()
+        for model in self.models:
+            for lease in list(model.leases):
+                lease.end_wait(stopping())
+            model.supervisor.stop(save=save)
+        await asyncio.gather(*(model.supervisor.next_stop() for model in self.models))
+
+    def _configure(self) -> None:
+        for name, keys in self.settings.models.items():
+            newest = next(iter(self.models.named(name)), None)
+            if not newest or newest.scheduled.retired:
+                parts = (
+                    self._host,
+                    self._background,
+                    self.metrics,
+                    self._dispatcher.engine_changed,
+                )
+                self.models.add(Model(name, self.settings, *parts, predecessor=newest))
+                self.metrics.introduce(name, Cause)
+            swappable = keys.kind == "chat" and not keys.pinned
+            self._scheduler.configured(
+                self.models[name].scheduled, swappable=swappable, idle_unload=keys.idle_unload
+            )
+
+    def _preload(self, model: Model) -> None:
+        # Entered here, so that an unload which comes before the task's first step finds it.
+        lease = Lease(self._dispatcher, model, BACKGROUND).__enter__()
+
+        async def preload() -> None:
+            with suppress(Unavailable), lease:  # The supervisor logs a failure, and tries again.
+                await lease.files_found()
+                await lease.acquire(0)
+
+        self._background.spawn(preload, f"Loading {model.name}")
+
+    def _end_loads(self, model: Model, error: Unavailable) -> None:
+        for lease in list(model.leases):
+            if not lease.is_request:
+                lease.end_wait(error)
+
+    def _look_at_files(self) -> None:
+        async def look() -> None:
+            for model in self.models:
+                await model.files.look()
+
+        self._background.spawn(look, "Reading the models' headers")
+
+
+def stopping() -> Unavailable:
+    return Unavailable("The gateway is stopping. Try again shortly.", code="shutting_down")

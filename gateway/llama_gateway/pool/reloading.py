@@ -1,0 +1,78 @@
+"""Applies the config again when its file changes, or on request."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from typing import NoReturn
+
+from llama_gateway.config.loading import ConfigSource
+from llama_gateway.config.settings import Settings
+from llama_gateway.errors import GatewayError
+from llama_gateway.launch.preparation import check_flags
+from llama_gateway.launch.vetting import check_changed_models
+from llama_gateway.pool.pool import Pool
+from llama_gateway.state import file_identity
+from llama_gateway.tasks import surviving
+from llama_gateway.telemetry.logs import configure_logging
+from llama_gateway.threads import in_thread
+
+_POLL = 0.5
+log = logging.getLogger(__name__)
+
+
+class Reloader:
+    def __init__(self, source: ConfigSource, pool: Pool) -> None:
+        self.error: str | None = None
+        """Why the last reload was refused."""
+        self._source, self._pool = source, pool
+        self._requested = asyncio.Event()
+        self._applied = self._identity()
+
+    def request(self) -> None:
+        self._requested.set()
+
+    async def watch(self) -> NoReturn:
+        """Polls, since file events are lost across bind mounts and swapped symbolic links."""
+        seen = self._applied
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL):
+                    await self._requested.wait()
+            before, seen = seen, self._identity()
+            # A file that changed since the last look may still be half written.
+            if self._requested.is_set() or before == seen != self._applied:
+                self._requested.clear()
+                self._applied = seen
+                with surviving("Reloading the config"):
+                    await self._reload()
+
+    def _identity(self) -> str | None:
+        with suppress(OSError):
+            return file_identity(self._source.file) if self._source.file else None
+        return None
+
+    async def _reload(self) -> None:
+        try:
+            settings = await in_thread(self._load)
+        except Exception as error:
+            is_foreseen = isinstance(error, GatewayError)
+            self.error = str(error) if is_foreseen else f"{self._source.file}: {error!r}"
+            notice = "The config was not reloaded, and the old one goes on serving.\n%s"
+            log.error(notice, self.error, exc_info=not is_foreseen)
+            return
+        self.error = None
+        self._pool.reconfigure(settings)
+        configure_logging(settings.log_format)
+        log.info("The config was reloaded.")
+
+    def _load(self) -> Settings:
+        running, settings = self._pool.settings, self._source.load()
+        if (settings.listen, settings.state_dir) != (running.listen, running.state_dir):
+            log.warning("`listen` and `state_dir` change only when the gateway restarts.")
+            # Checked again for the address that stays open, which may need its keys.
+            settings = replace(self._source, listen=str(running.listen)).load()
+            settings = settings.model_copy(update={"state_dir": running.state_dir})
+        check_flags(settings)
+        check_changed_models(running, settings)
+        return settings

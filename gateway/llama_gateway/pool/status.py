@@ -1,0 +1,158 @@
+"""Looks at the models without using them: nothing here loads one, or keeps one loaded."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import psutil
+
+from llama_gateway.dialects.wire import Json
+from llama_gateway.engine.client import EngineClient
+from llama_gateway.engine.instance import Instance
+from llama_gateway.engine.states import State
+from llama_gateway.errors import ApiError, EngineLost, Unavailable
+from llama_gateway.launch.advice import blockers, warnings
+from llama_gateway.pool.pool import Pool
+from llama_gateway.shaping.names import Target, resolve_target
+from llama_gateway.tasks import Background
+from llama_gateway.telemetry.engine_metrics import label_and_join
+
+_SCRAPE_WAIT = 0.5
+_PEEK_WAIT = 30
+
+
+class Monitor:
+    def __init__(
+        self, pool: Pool, background: Background, config_error: Callable[[], str | None]
+    ) -> None:
+        self._pool, self._background, self._config_error = pool, background, config_error
+        self._started = int(time.time())
+        self._pages: WeakKeyDictionary[Instance, str] = WeakKeyDictionary()
+        self._scrapes: dict[Instance, asyncio.Task[None]] = {}
+
+    @property
+    def is_ready(self) -> bool:
+        pool = self._pool
+        main = pool.models[pool.settings.main_model]
+        if pool.is_draining or main.state is State.FAILED:
+            return False
+        if (worked := main.supervisor.last_start_worked) is not None:
+            return worked
+        is_loading = any(not lease.is_request for lease in main.leases)
+        return main.follows_one_that_worked or (
+            not is_loading and any(model.supervisor.last_start_worked for model in pool.models)
+        )
+
+    def status(self) -> Json:
+        models, memory = self._pool.models, psutil.virtual_memory()
+        return {
+            "ready": self.is_ready,
+            "draining": self._pool.is_draining,
+            "config_error": self._config_error(),
+            "queued": sum(model.queued for model in models),
+            "running": sum(model.running for model in models),
+            "memory": {
+                "ram": memory.total,
+                "ram_available": memory.available,
+                "gateway": psutil.Process().memory_info().rss,
+            },
+            "models": {name: self._model_status(name) for name in self._names()},
+        }
+
+    def describe(self, target: Target) -> Json:
+        supervisor = self._pool.models[target.model].supervisor
+        model = self._pool.settings.models[target.model]
+        return {
+            "id": target.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "llama-gateway",
+            "context_length": supervisor.context,
+            "meta": {"n_ctx": supervisor.context},
+            "root": target.model,
+            "kind": model.kind,
+            "mode": target.mode,
+            "priority": target.alias.priority,
+            "max_output_tokens": target.alias.max_tokens,
+            "vision": bool(model.mmproj),
+            "slots": model.slots,
+        }
+
+    async def peek(
+        self, name: str | None, look: Callable[[EngineClient], Awaitable[object]]
+    ) -> object:
+        """One of the engine's own read-only routes."""
+        model = self._pool.models.in_memory(resolve_target(name, self._pool.settings, None).model)
+        if instance := model.supervisor.serving:
+            with suppress(EngineLost, ApiError, TimeoutError):
+                async with asyncio.timeout(_PEEK_WAIT):
+                    return await look(instance.client)
+        problem = f"{model.name} is not ready; it is {model.state}."
+        raise Unavailable(problem, code="model_not_ready")
+
+    async def metrics(self) -> bytes:
+        ready = {m.name: m.supervisor.serving for m in self._pool.models if m.supervisor.serving}
+        for instance in ready.values():
+            # Being polled keeps the engine from noticing that an unstreamed call's client has left.
+            may_poll = not instance.client.activity.unstreamed_generations.open
+            if may_poll and instance not in self._scrapes:
+                scrape = partial(self._scrape, instance)
+                self._scrapes[instance] = self._background.spawn(scrape, "Reading metrics")
+        if self._scrapes:
+            # The engine answers between batches, so in a long prefill the last page has to do.
+            await asyncio.wait(self._scrapes.values(), timeout=_SCRAPE_WAIT)
+        gauges = {name: self._gauges(name) for name in self._names()}
+        pages = {name: self._pages.get(instance, "") for name, instance in ready.items()}
+        return self._pool.metrics.render(gauges, list(State)) + label_and_join(pages)
+
+    async def _scrape(self, instance: Instance) -> None:
+        try:
+            with suppress(EngineLost, ApiError):
+                self._pages[instance] = await instance.client.metrics()
+        finally:
+            del self._scrapes[instance]
+
+    def _names(self) -> list[str]:
+        """The configured ones, and then those that a reload removed and that are still at work."""
+        pool = self._pool
+        return list(dict.fromkeys([*pool.settings.models, *(model.name for model in pool.models)]))
+
+    def _gauges(self, name: str) -> tuple[State, int, int]:
+        namesakes = self._pool.models.named(name)
+        return (
+            self._pool.models.in_memory(name).state,
+            sum(model.queued for model in namesakes),
+            sum(model.running for model in namesakes),
+        )
+
+    def _model_status(self, name: str) -> Json:
+        newest, metrics = self._pool.models.named(name)[0], self._pool.metrics
+        supervisor = self._pool.models.in_memory(name).supervisor
+        instance, plan = supervisor.instance, supervisor.plan
+        state, queued, running = self._gauges(name)
+        speeds = (r.tokens_per_second for r in reversed(metrics.recent) if r.model == name)
+        return {
+            "state": state,
+            "pid": instance.process.pid if instance else None,
+            "restarts": supervisor.restarts,
+            "argv": instance.process.argv if instance else plan.argv if plan else [],
+            "last_error": newest.files.error or supervisor.last_error,
+            "notes": plan.notes if plan else [],
+            "warnings": [*blockers(plan), *warnings(plan)] if plan else [],
+            "kind": newest.keys.kind,
+            "modes": newest.keys.mode_names,
+            "context": newest.supervisor.context,
+            "slots": newest.keys.slots,
+            "queued": queued,
+            "running": running,
+            "tokens": metrics.token_totals[name],
+            "tokens_per_second": next(filter(None, speeds), None),
+            "memory": {
+                "estimated": plan.need.total if plan and plan.need else None,
+                "resident": instance.process.resident_bytes() if instance else None,
+                "vram": plan.hardware.vram if plan else None,
+            },
+        }

@@ -1,0 +1,62 @@
+"""A model, as the scheduler sees it. Only the scheduler writes to it."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Protocol
+
+from llama_gateway.scheduling.queue import SlotQueue
+
+
+class Engine(Protocol):
+    """What the scheduler asks of a supervisor, and never keeps a copy of."""
+
+    @property
+    def ready_slots(self) -> int:
+        """None are ready unless the engine is."""
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it was launched with settings that have changed since."""
+
+
+class Residency(Enum):
+    """Whether it has been given room in memory. That says nothing of its engine's health."""
+
+    ABSENT = auto()
+    RESIDENT = auto()
+    LEAVING = auto()
+
+
+@dataclass(eq=False)
+class ScheduledModel:
+    name: str
+    engine: Engine
+    queue: SlotQueue = field(default_factory=SlotQueue)
+    swappable: bool = True
+    idle_unload: float | None = None
+    residency: Residency = Residency.ABSENT
+    must_unload: bool = False
+    retired: bool = False
+    """A reload replaced or removed it. It serves the requests that it has, and leaves."""
+    has_claim: bool = False
+    """Another model is leaving to make room for it."""
+    ready_since: float | None = None
+    last_grant: float = 0
+    last_priority: int = 0
+    idle_since: float = 0
+
+    @property
+    def is_resident(self) -> bool:
+        return self.residency is Residency.RESIDENT
+
+    @property
+    def is_absent(self) -> bool:
+        return self.residency is Residency.ABSENT
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.queue.running and not self.queue.waiting
+
+    @property
+    def has_free_slot(self) -> bool:
+        return not self.queue.waiting and self.engine.ready_slots > self.queue.held

@@ -1,0 +1,134 @@
+"""Turns events into decisions: which models are in memory, and which requests run."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from llama_gateway.scheduling.eviction import choose_victim, has_room
+from llama_gateway.scheduling.model import Residency, ScheduledModel
+from llama_gateway.scheduling.queue import SlotRequest
+
+_RECHECK = 0.1
+
+
+class Grant(NamedTuple):
+    request: SlotRequest
+
+
+class Pause(NamedTuple):
+    request: SlotRequest
+
+
+class Load(NamedTuple):
+    model: ScheduledModel
+
+
+class Unload(NamedTuple):
+    model: ScheduledModel
+
+
+Decision = Grant | Pause | Load | Unload
+
+
+class Scheduler:
+    """Report an event, then call `decide` and carry out what it gives."""
+
+    def __init__(
+        self, models: Callable[[], Sequence[ScheduledModel]], max_loaded: Callable[[], int]
+    ) -> None:
+        self._models, self._max_loaded = models, max_loaded
+
+    def submitted(self, model: ScheduledModel, request: SlotRequest) -> None:
+        model.queue.waiting.append(request)
+
+    def requeued(self, model: ScheduledModel, request: SlotRequest, width: int, now: float) -> None:
+        """A request gives up its slots, and keeps its place in the order of arrival."""
+        model.queue.remove(request)
+        request.since, request.width = now, width
+        model.queue.waiting.append(request)
+
+    def became_pausable(self, request: SlotRequest, pausable: bool) -> None:
+        request.pausable = pausable
+
+    def left(self, model: ScheduledModel, request: SlotRequest, now: float) -> None:
+        model.queue.remove(request)
+        model.idle_since = now
+
+    def configured(
+        self, model: ScheduledModel, *, swappable: bool, idle_unload: float | None
+    ) -> None:
+        model.swappable, model.idle_unload = swappable, idle_unload
+
+    def retired(self, model: ScheduledModel) -> None:
+        model.retired = True
+
+    def unload_requested(self, model: ScheduledModel) -> None:
+        model.must_unload = not model.is_absent
+
+    def unloaded(self, model: ScheduledModel) -> None:
+        model.residency, model.must_unload, model.ready_since = Residency.ABSENT, False, None
+
+    def decide(self, now: float) -> list[Decision]:
+        models, max_loaded = self._models(), self._max_loaded()
+        loads, kept_out = _load_what_fits(models, max_loaded, now)
+        decisions: list[Decision] = [*loads]
+        victim = choose_victim(kept_out, models, max_loaded, now)
+        for model in models:
+            if not model.is_resident:
+                continue
+            closing = model is victim or _should_leave(model, now)
+            if closing and not model.queue.begun:
+                model.residency = Residency.LEAVING
+                decisions.append(Unload(model))
+                if kept_out and model is victim:
+                    kept_out.has_claim = True
+            elif slots := model.engine.ready_slots:
+                decisions += _share_slots(model, slots, now, closing=closing)
+        return decisions
+
+    def next_check(self, now: float) -> float | None:
+        """Seconds until time alone could change a decision."""
+        models = self._models()
+        if any(model.is_absent and model.queue.waiting for model in models):
+            return _RECHECK
+        return min(
+            (
+                max(model.idle_since + model.idle_unload - now, _RECHECK)
+                for model in models
+                if model.idle_unload and model.is_idle and model.engine.ready_slots
+            ),
+            default=None,
+        )
+
+
+def _load_what_fits(
+    models: Sequence[ScheduledModel], max_loaded: int, now: float
+) -> tuple[list[Load], ScheduledModel | None]:
+    """Also gives the first model that is wanted and has no room."""
+    wanted = [model for model in models if model.is_absent and model.queue.waiting]
+    wanted.sort(key=lambda m: (not m.has_claim, min(r.rank(now) for r in m.queue.waiting)))
+    loads, kept_out = [], None
+    for model in wanted:
+        if has_room(model, models, max_loaded):
+            model.residency, model.has_claim = Residency.RESIDENT, False
+            loads.append(Load(model))
+        else:
+            kept_out = kept_out or model
+    return loads, kept_out
+
+
+def _should_leave(model: ScheduledModel, now: float) -> bool:
+    if model.must_unload or model.engine.is_outdated:
+        return True
+    if not model.is_idle:
+        return False
+    expired = model.idle_unload and now - model.idle_since >= model.idle_unload
+    return model.retired or bool(expired and model.ready_since and model.engine.ready_slots)
+
+
+def _share_slots(model: ScheduledModel, slots: int, now: float, *, closing: bool) -> list[Decision]:
+    if model.ready_since is None:
+        model.ready_since = model.idle_since = now
+    granted = model.queue.grant(slots, now, closing=closing)
+    if granted:
+        model.last_grant, model.last_priority = now, granted[-1].priority
+    return [*map(Grant, granted), *map(Pause, model.queue.ask_to_pause(slots, closing=closing))]

@@ -1,1 +1,0 @@
-"""A request's path: scheduler, pool of engines, relay, images and warm cache."""

@@ -1,0 +1,20 @@
+"""A request while it is being shaped. It never leaves this package."""
+
+from dataclasses import dataclass, field
+
+from llama_gateway.dialects.wire import Json
+
+
+@dataclass
+class Draft:
+    body: Json
+    """The shapers replace its values and never change them in place, so the client's stay whole."""
+    mode: str = ""
+    thinking: bool = False
+    limit: int | None = None
+    has_own_budget: bool = False
+    prefill: Json | None = None
+    choices: int = 1
+    prompts: int = 1
+    adjustments: dict[str, str] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)

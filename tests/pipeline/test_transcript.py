@@ -1,0 +1,15 @@
+"""Several runs on the engine read as one reply."""
+
+from llama_gateway.dialects.base import Form
+from llama_gateway.pipeline.transcript import Transcript
+
+
+def test_every_chunk_has_the_first_ones_id_and_time():
+    transcript, stamps = Transcript(Form.CHAT), []
+    for run, seconds in (("a", (10, 11)), ("b", (12, 13))):
+        transcript.begin_run()
+        for created in seconds:
+            chunk = {"id": run, "created": created, "choices": [{"delta": {"content": "word"}}]}
+            assert transcript.accept(chunk)
+            stamps.append((chunk["id"], chunk["created"]))
+    assert stamps == [("a", 10)] * 4
