@@ -5,13 +5,20 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 LOOPBACK_ONLY := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' --
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: run test test-clients test-deploy bench bench-sharing soak lint schema lock
+.PHONY: run test test-newest test-clients test-deploy bench bench-sharing soak lint schema lock
 
 run: .venv/.runtime
 	@exec $(BIN)/llama-gateway serve $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# What faces the engine, on llama.cpp 1.0.0. The first run builds that, which needs CMake and C++.
+test-newest: export TEST_ENGINE := 1.0.0
+test-newest: .venv/.dev
+	$(BIN)/python -m tests.support.resources
+	$(BIN)/pytest -n 2 $(addprefix tests/,api cache cli engine launch pipeline telemetry tuning) $(ARGS)
+	$(BIN)/python -u -m tests.soak 600 6
 
 test-clients: .venv/.dev .tools/clients/.installed
 	$(LOOPBACK_ONLY) $(BIN)/pytest -m clients $(ARGS)

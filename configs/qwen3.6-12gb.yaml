@@ -7,11 +7,14 @@ models:
   qwen:
     model: hf:unsloth/Qwen3.6-35B-A3B-MTP-GGUF:UD-Q4_K_XL
     context: 131072
-    # MiB left free on the GPU: 1736 suits an RTX 3060, and 2048-2560 a card that drives a display.
+    # MiB left free on the GPU. `auto` is 1024, and more on builds whose fit does not count MTP.
+    # Set 2048-2560 on a card that drives a display.
     # Do not add -ngl, which would switch fit off.
-    fit_target: 1536
+    fit_target: auto
     mtp: 2  # Draft length. At 6 or more, acceptance falls faster than speed rises.
     args: -fa on
+    # Newer builds may be faster with --moe-cache-mib, --moe-cache-cpu-share, --load-mode none,
+    # --spec-draft-sampling probabilistic or --spec-type ngram-mod. `llama-gateway tune` tries them.
 
 aliases:
   # Short checks that must not wait: they pause a longer reply, which then goes on.

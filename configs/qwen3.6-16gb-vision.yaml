@@ -8,13 +8,15 @@ models:
     model: hf:mudler/Carnice-Qwen3.6-MoE-35B-A3B-APEX-MTP-GGUF/Carnice-Qwen3.6-MoE-35B-A3B-APEX-MTP-I-Nano.gguf
     mmproj: hf:AtomicChat/Qwen3.6-35B-A3B-UDT-MTP-GGUF/mmproj-F16.gguf
     context: 32768  # Enough for chat and an agent's side tasks, but not for its main model.
-    # In place of the published -ngl 40, which leaves two of the 42 layers on the CPU. The margin
-    # also covers the projector, and about 1.1 GB while an image is read.
-    fit_target: 2560
+    # In place of the published -ngl 40, which leaves two of the 42 layers on the CPU. `auto` leaves
+    # 1024 MiB free, and more on builds whose fit does not count MTP and the projector.
+    fit_target: auto
     # Some builds abort on an image while drafting. The gateway finds that out before it is ready,
     # turns MTP off, and tries it again with the next build.
     mtp: 2
     args: -fa on -ctk q8_0 -ctv q8_0 -ub 1024 --spec-draft-n-min 1
+    # Newer builds may be faster with --moe-cache-mib, --moe-cache-cpu-share, --load-mode none,
+    # --spec-draft-sampling probabilistic or --spec-type ngram-mod. `llama-gateway tune` tries them.
 
 aliases:
   # Short checks that must not wait: they pause a longer reply, which then goes on.

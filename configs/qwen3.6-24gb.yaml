@@ -15,6 +15,8 @@ models:
     args: >-
       -fa on --no-mmap -b 1024 -ub 512 -ctk q4_0 -ctv q4_0
       --ctx-checkpoints 8 --checkpoint-every-n-tokens 2048
+    # Newer builds may be faster with --spec-draft-sampling probabilistic or --spec-type ngram-mod.
+    # `llama-gateway tune` tries them.
 
 aliases:
   # Short checks that must not wait: they pause a longer reply, which then goes on.

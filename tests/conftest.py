@@ -26,6 +26,12 @@ def pytest_sessionstart(session):
     resources.fetch_engines()
 
 
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("only_on"):
+        if marker.args[0] != resources.UNDER_TEST:
+            pytest.skip(f"for llama.cpp {marker.args[0]}")
+
+
 @pytest.fixture
 def start(tmp_path):
     """Starts gateways that share one state folder, and stops them after the test."""

@@ -1,10 +1,15 @@
 """Stored formats. A released version's files must open in every later one."""
 
 import stat
+from pathlib import Path
 
 import pytest
 
 from llama_gateway.cache.store import SlotFolder
+from llama_gateway.config.loading import ConfigSource
+from llama_gateway.launch.binary import Binary
+from llama_gateway.launch.builds import store
+from llama_gateway.launch.capabilities import Capabilities
 from llama_gateway.launch.learned import Learned
 from llama_gateway.state import read_record, write_record
 
@@ -18,6 +23,37 @@ def test_version_1_of_what_is_learned(tmp_path):
         extra_margin=512, n_cpu_moe=38, ubatch=256, context=65536, mtp_off=True, steps=("A step.",)
     )
     assert read_record(file, Learned) == expected
+
+
+def test_version_1_of_the_config():
+    settings = ConfigSource(Path(__file__).with_name("samples") / "config-v1.yaml").load()
+    model, limits = settings.models["qwen"], settings.limits
+    assert (model.context, model.slots, model.fit_target) == (131072, 2, (1536, 1024))
+    assert (settings.max_loaded, limits.queue, limits.warm_cache) == (2, 64, 2 * 1024**3)
+    assert (model.env, settings.aliases["fast"].max_tokens) == ({"CUDA_VISIBLE_DEVICES": "0"}, 512)
+
+
+def test_version_1_of_a_binarys_flags(tmp_path):
+    (file := tmp_path / "a.json").write_text(
+        """{"version": 1, "path": "/bin/llama-server", "identity": "0a", "build": "9222 (x)",
+        "flags": {"-c": {"takes_value": true, "help": "-c N size"}}}"""
+    )
+    binary = read_record(file, Binary)
+    assert (binary.command, binary.spelling("--ctx-size")) == (["/bin/llama-server"], "-c")
+
+
+def test_version_1_of_the_capabilities_and_of_the_active_build(tmp_path, monkeypatch):
+    (file := tmp_path / "a.json").write_text('{"version": 1, "rolls_back_soundly": true}')
+    assert read_record(file, Capabilities) == Capabilities(rolls_back_soundly=True)
+    monkeypatch.setattr(store, "cache_dir", lambda: tmp_path)
+    for name in (".complete", "bin/llama-server", "conda-meta/llama.cpp-9222-cpu_mkl_0.json"):
+        (path := tmp_path / "engines/cpu" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    assert (store.active_build().name, store.chosen_name()) == ("b9222-conda-cpu", None)
+    (tmp_path / "engines/active.json").write_text(
+        '{"version": 1, "active": "b9222-conda-cpu", "is_chosen": true, "previous": null}'
+    )
+    assert store.chosen_name() == "b9222-conda-cpu"
 
 
 def test_version_1_of_the_warm_cache(tmp_path):

@@ -16,10 +16,12 @@ from llama_gateway.config.settings import Settings
 from llama_gateway.config.values import Address
 from llama_gateway.engine.host import Host
 from llama_gateway.errors import GatewayError
+from llama_gateway.launch.builds.store import with_chosen_engine
 from llama_gateway.launch.preparation import check_flags
 from llama_gateway.pool.pool import Pool
 from llama_gateway.pool.reloading import Reloader
 from llama_gateway.pool.status import Monitor
+from llama_gateway.pool.updating import Updater
 from llama_gateway.tasks import Background
 from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.threads import in_thread
@@ -49,10 +51,10 @@ def _new_loop() -> asyncio.AbstractEventLoop:
 class _Gateway:
     def __init__(self, source: ConfigSource, settings: Settings) -> None:
         self._background = background = Background()
-        self._pool = pool = Pool(settings, Metrics(), Host(), background)
+        self._pool = pool = Pool(with_chosen_engine(settings), Metrics(), Host(), background)
         self._reloader = reloader = Reloader(source, pool)
         monitor = Monitor(pool, background, lambda: reloader.error)
-        self._calls = Calls(pool, build_routes(pool, monitor))
+        self._calls = Calls(pool, build_routes(pool, monitor, Updater(pool, reloader)))
         self._server = Server(self._calls, lambda: pool.settings)
         self._stop, self._stop_now = asyncio.Event(), asyncio.Event()
 

@@ -3,7 +3,8 @@
 GatewayError              its message names the cause and the remedy
 ├── ConfigError           settings or flags that cannot work
 ├── SetupError            an engine or a model file that cannot be had
-│   └── HubUnavailable    the hub refused, or was out of reach
+│   ├── HubUnavailable    the hub refused, or was out of reach
+│   └── ReleasesUnavailable
 ├── EngineLost            the connection to a child broke
 ├── EngineRefusal         a child's own error: only ever the cause of an ApiError
 └── ApiError              answered to a client, in its dialect
@@ -32,6 +33,10 @@ class SetupError(GatewayError):
 
 class HubUnavailable(SetupError):
     pass
+
+
+class ReleasesUnavailable(SetupError):
+    """Out of reach, or with no build that runs here."""
 
 
 class EngineLost(GatewayError):
@@ -74,13 +79,19 @@ class ContextOverflow(InvalidRequest):
     code = "context_length_exceeded"
 
     def __init__(
-        self, limit: int, tokens: int, param: str = "messages", *, at_least: bool = False
+        self,
+        limit: int,
+        tokens: int,
+        param: str = "messages",
+        *,
+        at_least: bool = False,
+        remedy: str | None = None,
     ) -> None:
+        remedy = remedy or "raise the model's `context`"
         # Hermes and Continue recognise this wording, and read the limit from it.
         super().__init__(
             f"This model's maximum context length is {limit} tokens, but the prompt has "
-            f"{tokens} tokens{' or more' if at_least else ''}. Shorten it, or raise the model's "
-            "`context`.",
+            f"{tokens} tokens{' or more' if at_least else ''}. Shorten it, or {remedy}.",
             param=param,
         )
         self.limit = limit

@@ -164,7 +164,7 @@ def test_assembled_reply_equals_the_engines_own(pair, path, fields):
 @pytest.mark.parametrize(
     ("path", "fields", "prompt_tokens", "results"),
     [
-        (CHAT, {"n": 2, "stream_options": {"include_usage": True}}, 23, 2),
+        (CHAT, {"n": 2, "stream_options": {"include_usage": True}}, 25, 2),
         ("/v1/completions", {"prompt": ["a", "bcd", [7, 8]]}, 6, 3),
         ("/v1/completions", {"prompt": ["a", "bcd"], "n": 2}, 4, 4),
     ],

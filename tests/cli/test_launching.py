@@ -57,7 +57,7 @@ def test_published_line_serves(start, hub, name):
     )
     reply = gateway.chat()
     assert reply["choices"][0]["message"]["content"] == GREETING
-    assert ("draft_n" in reply["timings"]) == (name != "D")
+    assert ("draft_n" in reply["timings"]) == (name != "D" or resources.IS_NEWEST)
     if name == "D":
         assert gateway.say(image(768)) == SAW_IMAGE
 
@@ -82,18 +82,14 @@ def test_build_with_neither_fit_nor_mtp_serves_a_real_model(start):
     assert "This build has no --fit" in gateway.log
 
 
-@pytest.mark.parametrize("name", ["C", "E"])
-def test_published_line_serves_on_a_newer_build(start, stand_in, name):
-    stand_in.set(newer=True)
-    gateway = start(None, "--", *words(name), LLAMA_GATEWAY_ENGINE=stand_in)
-    assert gateway.say() == GREETING
-    assert "--load-mode" in gateway.status()["argv"]
-
-
 def test_pasted_alias_and_key_are_the_gateways(start):
     line = f"./llama-server -m {resources.model('mtp')} \\\n -a qwen --api-key sesame"
     gateway = start(None, "--", line, key="sesame", LLAMA_GATEWAY_ENGINE=resources.engine())
     assert "x-gateway-adjustments" not in gateway.post(model="qwen").headers
+    assert (
+        gateway.chat()["model"] == gateway.http.get("/v1/models").json()["data"][0]["id"] == "qwen"
+    )
+    assert gateway.chat(model="default")["model"] == "default"
     assert gateway.post(headers={"Authorization": "Bearer x"}).status_code == 401
     assert "sesame" not in gateway.log + gateway.http.get("/admin/status").text
 

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 from pathlib import Path
@@ -241,3 +242,30 @@ def test_any_command_line_gives_a_plan_or_a_message(data):
         assert str(error)
     else:
         assert plan.argv[1] == "--model" and isinstance(warnings(plan), list)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["{enable_thinking: false}"],
+        ["{enable_thinking:false}"],
+        ["{enable_thinking:", "false}"],
+        [r"{\"enable_thinking\":false}"],
+        ['{""enable_thinking"": false}'],
+        ['{"""enable_thinking""":false}'],
+        ["'{enable_thinking:", "false}'"],
+        [r"{\enable_thinking\:false}"],
+    ],
+)
+def test_template_options_as_windows_shells_leave_them(words):
+    source = ConfigSource.choose(None, ["-m", "m.gguf", "--chat-template-kwargs", *words])
+    assert source.load().models["default"].chat_template_kwargs == {"enable_thinking": False}
+
+
+def test_engine_variables_count_as_flags_and_a_key_beats_them(tmp_path):
+    env = {"LLAMA_ARG_CTX_SIZE": 49152, "LLAMA_ARG_N_PARALLEL": 4, "LLAMA_ARG_PORT": 1, "A": "b"}
+    (file := tmp_path / "c.yaml").write_text(
+        json.dumps({"models": {"m": {"model": "m.gguf", "slots": 2, "env": env}}})
+    )
+    model = ConfigSource(file).load().models["m"]
+    assert (model.context, model.slots, model.env, model.args) == (24576, 2, {"A": "b"}, ())

@@ -46,7 +46,17 @@ def test_unit_passes_systemd_analyze(tmp_path):
         json.dumps(config_of(shutdown_grace=45))
     )
     result = run_command(
-        tmp_path, "service", "--install", "--config", config, LLAMA_GATEWAY_API_KEYS="sesame"
+        tmp_path,
+        "service",
+        "--install",
+        "--config",
+        config,
+        LLAMA_GATEWAY_API_KEYS="sesame",
+        HF_TOKEN="sesame",
+        https_proxy="http://me:sesame@proxy.example:3128",
+        HTTP_PROXY="http://proxy.example:3128",
+        HF_HUB_OFFLINE=1,
+        GGML_VK_VISIBLE_DEVICES=1,
     )
     unit = tmp_path / "config/systemd/user/llama-gateway.service"
     assert "systemctl --user enable" in result.stdout and "service.env" in result.stderr
@@ -55,9 +65,15 @@ def test_unit_passes_systemd_analyze(tmp_path):
         ["systemd-analyze", "--user", "verify", unit], env=env, capture_output=True, text=True
     )
     assert (verdict.returncode, verdict.stdout + verdict.stderr) == (0, "")
-    assert {"Restart=on-failure", "KillMode=mixed", "TimeoutStopSec=105"} <= set(
-        unit.read_text().split("\n")
-    )
+    assert {
+        "Restart=on-failure",
+        "KillMode=mixed",
+        "TimeoutStopSec=105",
+        "LimitNOFILE=65536",
+        'Environment="HTTP_PROXY=http://proxy.example:3128"',
+        'Environment="HF_HUB_OFFLINE=1"',
+        'Environment="GGML_VK_VISIBLE_DEVICES=1"',
+    } <= set(unit.read_text().split("\n"))
     assert "sesame" not in unit.read_text()
 
 

@@ -88,6 +88,7 @@ def test_out_of_memory_on_a_request_is_answered_after_a_relaunch(serve, stand_in
     assert gateway.metric("gateway_engine_restarts_total", reason="out_of_memory") == 2
 
 
+@pytest.mark.only_on(resources.WITH_MTP)
 def test_mtp_with_vision_is_found_out_by_the_proof(serve):
     gateway = serve({"mmproj": resources.model("mmproj")})
     assert "draft-mtp" not in gateway.status()["argv"]
@@ -97,6 +98,7 @@ def test_mtp_with_vision_is_found_out_by_the_proof(serve):
     assert serve({"mmproj": resources.model("mmproj")}).status()["restarts"] == 0
 
 
+@pytest.mark.only_on(resources.WITH_MTP)
 def test_mtp_with_vision_that_passes_the_proof_is_found_out_by_a_request(serve, stand_in):
     stand_in.set(refuse="image_url")  # Only the proof's image is kept from the engine.
     gateway = serve({"mmproj": resources.model("mmproj")}, engine=str(stand_in))
@@ -104,3 +106,21 @@ def test_mtp_with_vision_that_passes_the_proof_is_found_out_by_a_request(serve, 
     assert "draft-mtp" in gateway.status()["argv"]
     assert gateway.say(image(768)) == SAW_IMAGE
     assert "draft-mtp" not in gateway.status()["argv"]
+
+
+@pytest.mark.only_on(resources.NEWEST)
+@pytest.mark.parametrize(
+    ("args", "tried"),
+    [
+        ("-cmoe --moe-cache-mib 4000", [(4000, None), (2000, None), (1000, None)]),
+        ("--moe-cache-mib 20000", [(20000, None), (10000, None), (10000, 1536)]),
+    ],
+)
+def test_expert_cache_shrinks_where_fit_cannot_help(serve, stand_in, args, tried):
+    cache, margin = tried[-1]
+    stand_in.set(
+        devices=[resources.CARD],
+        needs={"--moe-cache-mib": [0, cache], "--fit-target": [margin or 0, ANY]},
+    )
+    serve({"args": args}, engine=str(stand_in))
+    assert values(stand_in, "--moe-cache-mib", "--fit-target") == tried

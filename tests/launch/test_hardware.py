@@ -6,7 +6,6 @@ import pytest
 from llama_gateway.config.values import MIB
 from llama_gateway.launch.failures import Cause, diagnose
 from llama_gateway.launch.hardware import drives_display, gpu_vendors, parse_devices
-from llama_gateway.launch.install import backend_preferences, find_engine
 from llama_gateway.launch.suitability import choose_recipe
 from tests.support.facts import machine
 
@@ -39,17 +38,6 @@ def test_cards_and_monitors_are_read_from_sysfs(tmp_path, monkeypatch):
     assert (gpu_vendors(tmp_path), drives_display(tmp_path)) == (("AMD",), False)
     file.write_text("connected\n")
     assert drives_display(tmp_path)
-
-
-@pytest.mark.skipif(sys.platform == "darwin", reason="macOS always takes Metal")
-def test_builds_that_suit_the_hardware_come_first():
-    firsts = [backend_preferences(vendors)[0] for vendors in (["AMD", "NVIDIA"], ["AMD"], [])]
-    assert firsts == ["cuda", "vulkan", "cpu"]
-
-
-def test_configured_engine_beats_the_one_on_path(stand_in, tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert (find_engine(tmp_path / "mine"), find_engine(None)) == (tmp_path / "mine", stand_in.path)
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,13 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+from llama_gateway.catalog.families import family_in
 from llama_gateway.catalog.header import Header
 from llama_gateway.catalog.profile import Profile, resolve_profile
 from llama_gateway.config.settings import Settings
 from llama_gateway.config.values import GIB
 from llama_gateway.dialects.openai import CHAT
+from llama_gateway.engine.probe import probed
 from llama_gateway.launch.binary import inspect_binary
 from llama_gateway.launch.hardware import Device, Hardware
 from llama_gateway.launch.learned import Learned
@@ -59,7 +61,7 @@ def settings_of(model=None, **top):
 @cache
 def binary(build=resources.WITH_MTP):
     with tempfile.TemporaryDirectory() as folder:
-        return inspect_binary(resources.engine(build), Path(folder))
+        return probed(inspect_binary(resources.engine(build), Path(folder)))
 
 
 @cache
@@ -69,7 +71,10 @@ def tiny_profile(name="mtp"):
 
 
 def plan_of(model=None, *, build=resources.WITH_MTP, header=QWEN_35B, hardware=None, engine=None):
-    keys, profile = settings_of(model).models["m"], Profile("m.gguf", header)
+    keys, profile = (
+        settings_of(model).models["m"],
+        Profile("m.gguf", header, family=family_in(header)),
+    )
     return plan_launch(keys, profile, engine or binary(build), hardware or machine(), Learned())
 
 

@@ -1,5 +1,6 @@
 """Real engines and test models, made once and kept in the user's cache."""
 
+import os
 import sys
 from functools import cache
 from pathlib import Path
@@ -7,18 +8,27 @@ from pathlib import Path
 from filelock import FileLock
 
 from llama_gateway.catalog.fallback import fetch_fallback
-from llama_gateway.launch.install import install_engine
+from llama_gateway.launch.builds.conda import install_engine
 from llama_gateway.state import cache_dir, fingerprint, write_atomically
-from tests.support import tiny_models
+from tests.support import source_build, tiny_models
 
-WITH_MTP, WITHOUT_MTP, WITHOUT_FIT = 9222, 8646, 6999
+NEWEST, WITH_MTP, WITHOUT_MTP, WITHOUT_FIT = "1.0.0", "9222", "8646", "6999"
+UNDER_TEST = os.environ.get("TEST_ENGINE", WITH_MTP)
+IS_NEWEST = UNDER_TEST == NEWEST
 FOLDER = cache_dir() / "test"
 CARD = "CUDA0: NVIDIA GeForce RTX 4070 (12282 MiB, 11900 MiB free)"
 
 
 @cache
-def engine(build=WITH_MTP):
-    return install_engine([f"llama.cpp =={build}"], FOLDER / f"llama.cpp-{build}")
+def engine(build=UNDER_TEST):
+    folder = FOLDER / f"llama.cpp-{build}"
+    if build != NEWEST:
+        return install_engine([f"llama.cpp =={build}"], folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if not (folder / "llama-server").exists():
+            source_build.build(folder / "llama-server")
+    return folder / "llama-server"
 
 
 @cache
@@ -52,7 +62,7 @@ def model(name):
 
 
 def fetch_engines():
-    for build in (WITH_MTP, WITHOUT_MTP, WITHOUT_FIT):
+    for build in (UNDER_TEST, WITH_MTP, WITHOUT_MTP, WITHOUT_FIT):
         engine(build)
 
 

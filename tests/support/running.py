@@ -49,6 +49,7 @@ def environment(folder, **extra):
     """No setting of the person who runs the tests reaches the gateway."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_")}
     own = {"XDG_CONFIG_HOME": folder / "config", "XDG_STATE_HOME": folder / "state"}
+    own["LLAMA_GATEWAY_RELEASES_URL"] = "off"
     return {k: str(v) for k, v in (inherited | own | extra).items()}
 
 

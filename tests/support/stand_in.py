@@ -3,7 +3,6 @@
 Its behaviour is read from a JSON file, anew for each request:
 
 - `devices`: lines for --list-devices.
-- `newer`: take the flags of builds after 9222, and refuse those that they dropped.
 - `old_mtp`: spell `draft-mtp` as `mtp`.
 - `needs`: {flag: [least, most]}. Outside that range it runs out of GPU memory, `when` it is
   `load` (the default) or at the first `prompt`. With `stays_up`, it answers 500 as Metal does.
@@ -24,10 +23,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-DROPPED = ("--mlock", "--mmap,", "-dio,", "-cpent,")
-ADDED = """--load-mode MODE                        one of auto, none, mmap, mlock, mmap+mlock, dio
---checkpoint-min-step N                 tokens between checkpoints"""
-DEFAULTS = {"--fit-target": 1024, "--ubatch-size": 512, "--n-cpu-moe": 0}
+DEFAULTS = {"--fit-target": 1024, "--ubatch-size": 512, "--n-cpu-moe": 0, "--moe-cache-mib": 0}
 
 
 class StandIn:
@@ -63,17 +59,12 @@ def die(message):
 
 def print_help(real):
     text = subprocess.run([real, "--help"], capture_output=True, text=True).stdout
-    if behaviour().get("newer"):
-        text = "\n".join([*(x for x in text.splitlines() if not x.startswith(DROPPED)), ADDED])
     print(text.replace("draft-mtp", "mtp") if behaviour().get("old_mtp") else text)
 
 
 def for_real_engine(words):
-    if behaviour().get("newer"):
-        for flag in {"--no-mmap", "--mlock", "--checkpoint-every-n-tokens"} & set(words):
-            die(f"error: invalid argument: {flag}")
-        for flag in {"--load-mode", "--checkpoint-min-step"} & set(words):
-            del words[words.index(flag) : words.index(flag) + 2]
+    for flag in {"--moe-cache-mib", "--moe-cache-cpu-share"} & set(words):  # They need a GPU.
+        del words[words.index(flag) : words.index(flag) + 2]
     if behaviour().get("old_mtp") and "draft-mtp" in words:
         die('error while handling argument "--spec-type": unknown speculative type: draft-mtp')
     return ["draft-mtp" if word == "mtp" else word for word in words]
@@ -154,7 +145,7 @@ def main():
         print_help(real)
     elif "--list-devices" in words:
         print("Available devices:", *behaviour().get("devices", []), sep="\n  ")
-    elif "--version" in words or "--port" in words:
+    elif {"--version", "--port", "blank.gguf"} & set(words):  # The last two are probes.
         os.execv(real, [real, *for_real_engine(words)])
     else:
         serve(real, words)

@@ -1,4 +1,4 @@
-"""Servers on loopback that stand in for a web site and for the model hub."""
+"""Servers on loopback that stand in for a web site, the model hub and llama.cpp's releases."""
 
 import hashlib
 import json
@@ -16,10 +16,12 @@ class Site:
 
     def __init__(self, answer, tls=None):
         self.requests = requests = []
+        site = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 requests.append((self.command, self.path))
+                site.range = self.headers.get("Range")
                 status, headers, body = answer(self.command, urlsplit(self.path).path)
                 with suppress(OSError):
                     self.send_response(status)
@@ -71,3 +73,48 @@ class Hub(Site):
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         headers["Content-Length"] = self.claimed_size or len(data)
         return 200, headers, data[: len(data) // 2] if self.cuts_downloads else data
+
+
+class Releases(Site):
+    """Answers as GitHub's API does. `faults` are used up one by one, each on its kind of path."""
+
+    def __init__(self):
+        super().__init__(self._answer)
+        self.builds, self.faults, self.has_pointer, self.wrong_digest = {}, [], True, False
+
+    def _release(self, tag, files):
+        assets = [
+            {
+                "name": name,
+                "size": len(data),
+                "digest": "sha256:"
+                + hashlib.sha256(b"" if self.wrong_digest else data).hexdigest(),
+                "browser_download_url": f"{self.url}/download/{tag}/{name}",
+            }
+            for name, data in files.items()
+        ]
+        return {"tag_name": tag, "assets": assets}
+
+    def _answer(self, method, path):
+        fault = self.faults[0] if self.faults else None
+        if fault == "rate limit":
+            self.faults.pop(0)
+            return 429, {"Retry-After": 0}, b"{}"
+        pointer = {"nightly-tag.txt": f"{list(self.builds)[-1]}\n".encode()}
+        tags = self.builds | {"v1.0.0": pointer if self.has_pointer else {}}
+        match path.strip("/").split("/"):
+            case ["releases"]:
+                body = [self._release(tag, tags[tag]) for tag in reversed(tags)]
+            case ["releases", "latest"]:
+                body = self._release("v1.0.0", tags["v1.0.0"])
+            case ["releases", "tags", tag] if tag in tags:
+                body = self._release(tag, tags[tag])
+            case ["download", tag, name]:
+                start = int((self.range or "0").strip("bytes=-"))
+                data, status = tags[tag][name][start:], 206 if start else 200
+                if fault == "cut" and "-bin-" in name and self.faults.pop(0):
+                    return status, {"Content-Length": len(data)}, data[: len(data) // 2]
+                return status, {}, data
+            case _:
+                return 404, {}, b"{}"
+        return 200, {}, json.dumps(body).encode()

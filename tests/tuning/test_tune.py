@@ -7,13 +7,15 @@ import time
 
 import psutil
 import pytest
+from ruamel import yaml
 
 from llama_gateway.config.loading import ConfigSource
 from llama_gateway.config.recipes import recipes
 from llama_gateway.config.writing import rewrite_model
-from llama_gateway.tuning.knobs import starting_point
+from llama_gateway.tuning.knobs import as_config, starting_point
 from llama_gateway.tuning.search import Search, Trial
 from tests.support.facts import plan_of
+from tests.support.resources import NEWEST
 from tests.support.running import COMMAND, config_of, environment, is_gone
 
 START = {"mtp": 2, "draft_threshold": 0.75, "fit_target": 1536, "ubatch": 512}
@@ -55,10 +57,31 @@ def test_noise_is_rarely_taken_for_a_gain():
 
 def test_knobs_follow_the_placement():
     assert starting_point(plan_of({"fit_target": 1536, "args": "-t 6"}), True) == START | {
-        "threads": 6
+        "threads": 6,
+        "ngram_drafts": "off",
     }
     manual = starting_point(plan_of({"mtp": "off", "args": "-ncmoe 36 -t 6 -ub 256"}), False)
     assert manual == {"mtp": "off", "n_cpu_moe": 36, "ubatch": 256, "threads": 6}
+
+
+@pytest.mark.only_on(NEWEST)
+def test_search_finds_the_newest_builds_options_and_they_launch_as_written(tmp_path):
+    plan = plan_of({"args": "-t 6"}, build=NEWEST)
+    good = {"draft_sampling": "probabilistic", "ngram_drafts": "ngram-mod", "load_mode": "none"}
+    good |= {"expert_cache": 3584, "cpu_share": 0.8}
+
+    async def measure(candidate, rival):
+        speed = 100 * 1.1 ** len(good.items() & candidate.items())
+        return Trial(candidate, speeds=[speed], prefill_tokens_per_second=speed)
+
+    search = Search(start := starting_point(plan, True), measure, 2048, plan.expert_cache_room)
+    asyncio.run(search.run(time.monotonic() + 600))
+    assert (start["draft_threshold"], search.best) == (0, start | good)
+    (file := tmp_path / "c.yaml").write_text("models:\n  m:\n    model: m.gguf\n")
+    rewrite_model(file, "m", *as_config(good | {"mtp": 2}))
+    written = plan_of(yaml.YAML(typ="safe").load(file)["models"]["m"], build=NEWEST)
+    assert good.items() <= starting_point(written, True).items()
+    assert "ngram-mod,draft-mtp" in written.argv
 
 
 @pytest.mark.parametrize("recipe", recipes())

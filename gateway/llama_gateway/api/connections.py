@@ -11,6 +11,8 @@ from llama_gateway.dialects.errors import openai_error
 from llama_gateway.errors import InvalidRequest
 
 _LARGEST_HEAD = 1024**2
+# How far a reply may run ahead of its reader before it holds up the slot.
+_MOST_UNREAD = 2 * 1024**2
 
 
 class _GuardedProtocol(HttpToolsProtocol):
@@ -24,6 +26,7 @@ class _GuardedProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        transport.set_write_buffer_limits(_MOST_UNREAD)
         self._await_head()
 
     def on_message_begin(self) -> None:
@@ -51,16 +54,22 @@ class _GuardedProtocol(HttpToolsProtocol):
         super().resume_writing()
         _cancel(self._write_timer)
 
+    def on_response_complete(self) -> None:
+        self._await_reader()
+        super().on_response_complete()
+
     def connection_lost(self, exc: Exception | None) -> None:
         _cancel(self._head_timer)
         _cancel(self._write_timer)
         super().connection_lost(exc)
 
     def _await_reader(self) -> None:
-        unsent = self.transport.get_write_buffer_size()
+        _cancel(self._write_timer)
+        if not (unsent := self.transport.get_write_buffer_size()):
+            return
 
         def check() -> None:
-            if self.transport.get_write_buffer_size() < unsent:
+            if self.transport.get_write_buffer_size() != unsent:
                 self._await_reader()
             else:
                 self.transport.abort()

@@ -12,6 +12,7 @@ from llama_gateway.engine.client import EngineClient
 from llama_gateway.errors import ApiError, NotFound, Unavailable
 from llama_gateway.pool.pool import Pool
 from llama_gateway.pool.status import Monitor
+from llama_gateway.pool.updating import Updater
 from llama_gateway.shaping.names import all_targets, find_target, unknown_name
 
 _DASHBOARD = Path(__file__).with_name("dashboard")
@@ -28,10 +29,10 @@ _PAGE_HEADERS = {
 }
 
 
-def build_routes(pool: Pool, monitor: Monitor) -> FastAPI:
+def build_routes(pool: Pool, monitor: Monitor, updater: Updater) -> FastAPI:
     # Clients probe paths to guess the kind of server, so no other path may answer.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    for router in (_public(pool, monitor), _admin(pool, monitor), _dashboard()):
+    for router in (_public(pool, monitor), _admin(pool, monitor, updater), _dashboard()):
         app.include_router(router)
 
     @app.exception_handler(ApiError)
@@ -88,7 +89,7 @@ def _public(pool: Pool, monitor: Monitor) -> APIRouter:
     return router
 
 
-def _admin(pool: Pool, monitor: Monitor) -> APIRouter:
+def _admin(pool: Pool, monitor: Monitor, updater: Updater) -> APIRouter:
     router = APIRouter(prefix="/admin")
 
     def model_of(name: str) -> str:
@@ -113,6 +114,11 @@ def _admin(pool: Pool, monitor: Monitor) -> APIRouter:
     async def unload(name: str) -> Response:
         await pool.unload(model := model_of(name))
         return JSONResponse({"model": model, "state": "stopped"})
+
+    @router.post("/engines/{name}/try")
+    async def try_engine(name: str) -> Response:
+        problem = await updater.try_build(name)
+        return JSONResponse({"active": not problem, "problem": problem})
 
     @router.get("/models/{name:path}/logs")
     async def logs(name: str) -> Response:

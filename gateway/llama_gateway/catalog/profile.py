@@ -12,7 +12,7 @@ from llama_gateway.catalog.fallback import (
     fallback_path,
     fetch_fallback,
 )
-from llama_gateway.catalog.families import Family, family_of
+from llama_gateway.catalog.families import Family, family_in
 from llama_gateway.catalog.header import Header, read_header, split_parts
 from llama_gateway.catalog.template import TemplateTraits, read_traits
 from llama_gateway.config.flags import find, value_of
@@ -34,11 +34,8 @@ class Profile:
     files: tuple[Path, ...] = ()
     identity: str = ""
     traits: TemplateTraits = field(default_factory=TemplateTraits)
+    family: Family = field(default_factory=Family)
     notes: tuple[str, ...] = ()
-
-    @property
-    def family(self) -> Family:
-        return family_of(self.header.architecture if self.header else "")
 
     @property
     def projector_bytes(self) -> int:
@@ -77,6 +74,7 @@ def resolve_profile(model: ModelSettings, folder: Path, *, download: bool) -> Pr
         projector_header=read_header(projector) if projector else None,
         files=(*parts, *projector),
         identity=_identity(parts + projector),
+        family=family_in(header),
         traits=read_traits(_template(model, header, folder)),
         notes=tuple(notes),
     )

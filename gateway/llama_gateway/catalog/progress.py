@@ -2,6 +2,7 @@
 
 import io
 import logging
+import sys
 from typing import Any
 
 from tqdm import tqdm
@@ -23,3 +24,8 @@ class LoggedProgress(tqdm):  # type: ignore[misc]
         ) > self._steps_told:
             self._steps_told = steps
             log.info("%s: %d%% of %.2f GB", self.desc, 100 * self.n // self.total, self.total / 1e9)
+
+
+def progress_bar(name: str, size: int) -> tqdm:
+    kind = tqdm if sys.stderr.isatty() else LoggedProgress
+    return kind(total=size, desc=name, unit="B", unit_scale=True)

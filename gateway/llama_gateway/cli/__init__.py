@@ -1,10 +1,22 @@
 """The command line. Each command imports what it needs when it runs, so that all start quickly."""
 
 import sys
+from typing import Annotated
 
 import typer
 
-from llama_gateway.cli import bench, check, connect, init, pull, serve, service, status, tune
+from llama_gateway.cli import (
+    bench,
+    check,
+    connect,
+    engine,
+    init,
+    pull,
+    serve,
+    service,
+    status,
+    tune,
+)
 from llama_gateway.errors import GatewayError
 
 app = typer.Typer(
@@ -26,6 +38,27 @@ for command in (
     bench.bench,
 ):
     app.command()(command)
+app.add_typer(engine.app, name="engine")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"llama-gateway {version('llama-gateway')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ def bench(
     config: options.Config = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time nine tasks against any OpenAI-compatible server."""
+    """Time ten tasks against any OpenAI-compatible server."""
     from rich.console import Console
     from rich.progress import track
 

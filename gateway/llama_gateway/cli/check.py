@@ -12,8 +12,8 @@ def check(
     flags: options.Flags = None, config: options.Config = None, as_json: options.Json = False
 ) -> None:
     """Show each model's command line, adjustments and memory, without starting anything."""
+    from llama_gateway.cli.report import report_on
     from llama_gateway.config.loading import ConfigSource
-    from llama_gateway.launch.report import report_on
     from llama_gateway.telemetry.logs import configure_logging
 
     settings = ConfigSource.choose(config, flags or ()).load()
@@ -35,10 +35,12 @@ def _as_text(name: str, report: dict[str, Any]) -> str:
         size = {key: size_text(value) for key, value in memory.items()}
         parts = ", ".join(f"{key} {size[key]}" for key in _PARTS if memory[key])
         lines.append(f"memory: needs about {size['total']} ({parts})")
+        if memory["checkpoints"]:
+            lines.append(f"memory: checkpoints take up to {size['checkpoints']} of RAM more")
         lines.append(f"memory: has {size['vram']} of VRAM and {size['ram']} of RAM")
     for label in ("note", "warning", "error"):
         lines += [f"{label}: {text}" for text in report[f"{label}s"]]
     return f"{name}\n" + textwrap.indent("\n".join(lines), "  ")
 
 
-_PARTS = ("weights", "kv", "recurrent", "projector", "compute")
+_PARTS = ("weights", "kv", "recurrent", "projector", "compute", "expert_cache")

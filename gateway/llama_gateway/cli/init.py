@@ -53,16 +53,23 @@ def _config_text(words: list[str], config: str | None) -> str:
         raise ConfigError(f"There is no recipe named {name}; {nearest(str(name), recipes())}")
     text = recipes()[name].read_text(encoding="utf-8")
     print(f"Recipe {name}. The first start downloads {download_size(text)}.")
-    return re.sub(r"(?m)^( +fit_target:) \d+", rf"\1 {margin}", text) if margin else text
+    return re.sub(r"(?m)^( +fit_target:) \w+", rf"\1 {margin}", text) if margin else text
 
 
 def _suitable_recipe(config: str | None) -> tuple[str, int | None]:
     from llama_gateway.config.loading import ConfigSource
+    from llama_gateway.engine.probe import probed
     from llama_gateway.launch.hardware import drives_display, read_hardware
     from llama_gateway.launch.preparation import load_binary
     from llama_gateway.launch.suitability import choose_recipe
 
-    binary = load_binary(ConfigSource.choose(config).load())
-    choice = choose_recipe(read_hardware(binary.path), binary.has("--fit"), drives_display())
+    settings = ConfigSource.choose(config).load()
+    binary = probed(load_binary(settings, settings.models[settings.main_model]))
+    choice = choose_recipe(
+        read_hardware(binary),
+        binary.has("--fit"),
+        drives_display(),
+        fit_counts_extras=binary.can.fit_counts_extras,
+    )
     print(*choice.reasons, sep="\n")
     return choice.recipe, choice.fit_target

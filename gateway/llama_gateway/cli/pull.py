@@ -10,7 +10,8 @@ def pull(config: options.Config = None) -> None:
 
     settings = ConfigSource.choose(config).load()
     configure_logging(settings.log_format)
-    print(f"engine: {load_binary(settings).path}")
+    for path in dict.fromkeys(load_binary(settings, m).path for m in settings.models.values()):
+        print(f"engine: {path}")
     check_flags(settings)
     for name, model in settings.models.items():
         for file in resolve_profile(model, settings.folder, download=True).files:

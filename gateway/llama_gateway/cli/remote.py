@@ -32,7 +32,7 @@ class Remote:
     def is_local(self) -> bool:
         return Address(httpx.URL(self.url).host, 0).is_loopback
 
-    def client(self, timeout: float) -> httpx.Client:
+    def client(self, timeout: float | None) -> httpx.Client:
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         try:
             return httpx.Client(
@@ -41,21 +41,38 @@ class Remote:
         except (httpx.InvalidURL, ValueError):
             raise ConfigError("The URL or the key has characters that HTTP cannot carry.") from None
 
-    def ask(self, path: str, body: object = None) -> Any:
+    def is_gateway(self) -> bool:
+        """Whether one is running there. It may refuse the key, and still be one."""
         try:
-            with self.client(timeout=600 if body else 10) as client:
-                response = client.post(path, json=body) if body else client.get(path)
+            with self.client(timeout=5) as client:
+                response = client.get("/admin/status")
+            return "config_error" in response.text or (
+                response.status_code in (401, 403) and "x-request-id" in response.headers
+            )
+        except httpx.HTTPError:
+            return False
+
+    def ask(self, path: str, body: object = None, *, wait: float | None = 600) -> Any:
+        try:
+            with self.client(timeout=10 if body is None else wait) as client:
+                response = client.get(path) if body is None else client.post(path, json=body)
             if response.status_code in (401, 403):
                 raise GatewayError(
                     f"{self.url} refused {path} (HTTP {response.status_code}). Give a key that it "
                     "takes with --api-key, or in LLAMA_GATEWAY_API_KEY."
                 )
+            if (
+                response.is_error
+                and path.startswith("/admin/")
+                and "x-request-id" in response.headers
+            ):
+                raise GatewayError(response.json()["error"]["message"])
             return response.raise_for_status().json()
         except httpx.TransportError:
             raise GatewayError(
                 f"Nothing answers at {self.url}. Run `llama-gateway serve`, or give --url."
             ) from None
-        except (httpx.HTTPError, ValueError):
+        except (httpx.HTTPError, ValueError, KeyError):
             raise GatewayError(
                 f"{self.url} does not answer {path} as expected. Check --url."
             ) from None

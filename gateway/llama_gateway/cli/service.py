@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -11,9 +12,11 @@ from llama_gateway.errors import ConfigError
 # Beyond the grace period: saving the warm cache, and then stopping the engines.
 _STOPPING_TIME = 60
 # What tells the gateway where things are. A unit does not inherit the shell's variables.
-_CARRIED = (
-    "PATH HF_HOME HF_HUB_CACHE HF_ENDPOINT XDG_CACHE_HOME XDG_STATE_HOME LD_LIBRARY_PATH "
-    "CUDA_VISIBLE_DEVICES"
+_CARRIED = re.compile(
+    r"PATH|LD_LIBRARY_PATH|XDG_(CACHE|CONFIG|STATE)_HOME|(HF|HUGGINGFACE|GGML|LLAMA_GATEWAY)_\w+"
+    r"|(?i:(https?|all|no)_proxy)|SSL_CERT_(FILE|DIR)|(REQUESTS|CURL)_CA_BUNDLE"
+    r"|\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPU_DEVICE_ORDINAL|HSA_OVERRIDE_GFX_VERSION"
+    r"|VK_(ICD_FILENAMES|DRIVER_FILES)|MESA_VK_DEVICE_SELECT|ONEAPI_DEVICE_SELECTOR"
 )
 _UNIT = """\
 [Unit]
@@ -47,18 +50,15 @@ def service(
     config: options.Config = None,
 ) -> None:
     """Print, or install, a systemd user unit."""
-    from llama_gateway.config.layers import VARIABLE_PREFIX
     from llama_gateway.config.loading import ConfigSource, user_config_path
 
     source = ConfigSource.choose(config)
     settings, secrets = source.load(), user_config_path().with_name("service.env")
-    own = sorted(name for name in os.environ if name.startswith(VARIABLE_PREFIX))
-    if any("KEY" in name for name in own):
-        print(
-            f"Keys are not written into the unit. Put their variables in {secrets}.",
-            file=sys.stderr,
-        )
-    names = [name for name in (*_CARRIED.split(), *own) if "KEY" not in name and name in os.environ]
+    carried = sorted(filter(_CARRIED.fullmatch, os.environ))
+    if withheld := list(filter(_is_secret, carried)):
+        notice = f"Keys are not written into the unit. Put {', '.join(withheld)} in {secrets}."
+        print(notice, file=sys.stderr)
+    names = [name for name in carried if name not in withheld]
     words = [sys.executable, "-P", "-m", "llama_gateway", "serve", "--config", str(source.file)]
     unit = _UNIT.format(
         command=" ".join(_quoted(word).replace("$", "$$") for word in words),
@@ -70,6 +70,11 @@ def service(
         _install(unit)
     else:
         print(unit, end="")
+
+
+def _is_secret(name: str) -> bool:
+    has_password = re.search(r"[^/\s]*:[^/\s]*@", os.environ[name]) and name != "PATH"
+    return bool("KEY" in name or name.endswith("TOKEN") or has_password)
 
 
 def _quoted(word: str) -> str:

@@ -31,7 +31,7 @@ def tune(
     from llama_gateway.config.writing import rewrite_model
     from llama_gateway.shaping.names import resolve_target
     from llama_gateway.telemetry.logs import configure_logging
-    from llama_gateway.tuning.knobs import FLAGS
+    from llama_gateway.tuning.knobs import as_config
     from llama_gateway.tuning.tuner import Tuner, other_engines
 
     configure_logging("text")
@@ -55,9 +55,9 @@ def tune(
         raise GatewayError("Stopped before the first launch was ready. Give a larger --budget.")
     (_print_json if as_json else _print_text)(search)
     if write and search.gain and source.file:
-        changes = tuner.changes(search.best)
-        keys = {knob: value for knob, value in changes.items() if knob not in FLAGS}
-        flags = {FLAGS[knob]: value for knob, value in changes.items() if knob in FLAGS}
+        keys, flags = as_config(tuner.changes(search.best))
+        if "--spec-type" in flags:  # Or it would read as drafting without MTP.
+            keys["mtp"] = search.best["mtp"]
         backup = rewrite_model(source.file, name, keys, flags)
         log.info("Wrote %s. The old file is %s.", source.file, backup)
     raise typer.Exit(status)

@@ -27,7 +27,11 @@ _SPELLINGS = {
     "--cache-ram": "-cram",
     "--ctx-checkpoints": "-ctxcp --swa-checkpoints",
     "--checkpoint-every-n-tokens": "-cpent",
+    "--checkpoint-min-step": "-cms",
+    "--load-mode": "-lm",
+    "--agent": "-ag",
     "--kv-unified": "-kvu",
+    "--no-kv-unified": "-no-kvu",
     "--n-gpu-layers": "-ngl --gpu-layers",
     "--n-cpu-moe": "-ncmoe",
     "--cpu-moe": "-cmoe",
@@ -56,7 +60,7 @@ _SPELLINGS = {
 _CANONICAL = {other: name for name, others in _SPELLINGS.items() for other in others.split()}
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
-_PROGRAM = re.compile(r"(.*[\\/])?llama-server(\.exe)?", re.IGNORECASE)
+_PROGRAM = re.compile(r"(.*[\\/])?llama(-server)?(\.exe)?|serve(r)?", re.IGNORECASE)
 _VARIABLE = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
 # A shell's line continuation, also after YAML has folded the line break into a space.
 _CONTINUATION = r"\\[ \t]*(?:\n|\Z)|\\[ \t]+(?=-)|(?<!\S)[\\^`](?!\S)"
@@ -144,7 +148,7 @@ def words_of(args: object) -> list[str]:
     words = []
     for item in args:
         word = {True: "on", False: "off"}[item] if isinstance(item, bool) else str(item)
-        if re.match(r"(\S*llama-server(\.exe)?|--?[A-Za-z][\w.-]*)\s", word):
+        if re.match(r"(\S*llama(-server)?(\.exe)?|--?[A-Za-z][\w.-]*|LLAMA_\w+=\S*)\s", word):
             words += split_words(word)
         elif word.strip() != "\\":
             words.append(word)

@@ -1,10 +1,24 @@
 """Flags in `args` that stand for one of a model's keys."""
 
 import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
-from llama_gateway.config.flags import Flag, find, flatten, parse_command, without, words_of
+from llama_gateway.config.document import parse_mapping, plain
+from llama_gateway.config.engine_variables import absorb_variables
+from llama_gateway.config.flags import (
+    Flag,
+    find,
+    flatten,
+    parse_command,
+    value_of,
+    without,
+    words_of,
+)
 from llama_gateway.config.values import is_off, parse_count
+from llama_gateway.errors import ConfigError
 
 MTP_TYPES = ("draft-mtp", "mtp")
 
@@ -14,6 +28,13 @@ _PLAIN_KEYS = {
     "--parallel": "slots",
     "--fit-target": "fit_target",
     "--sleep-idle-seconds": "idle_unload",
+}
+_OTHER_KEYS = {
+    **dict.fromkeys(["--hf-repo", "--hf-file"], "model"),
+    **dict.fromkeys(["--embeddings", "--reranking"], "kind"),
+    **dict.fromkeys(["--spec-type", "--spec-draft-n-max"], "mtp"),
+    "--ctx-size": "context",
+    "--chat-template-kwargs": "chat_template_kwargs",
 }
 _KINDS = {"--embeddings": "embedding", "--reranking": "rerank"}
 _SEVERAL_MODELS = """is for llama-server's router, which the gateway replaces. List the models \
@@ -49,15 +70,29 @@ def lift_flags(model: dict[str, Any]) -> dict[str, Any]:
     for flag in flags:
         if flag.name in _REFUSED:
             raise ValueError(f"{flag.spelling} {_REFUSED[flag.name]}")
-    lifter = _Lifter(model, flags)
+    keys, env = dict(model), model.get("env") or {}
+    if isinstance(env, dict) and (env := variables | env):
+        added, keys["env"] = absorb_variables(flags, env)
+        flags = [*(flag for flag in added if not _is_overruled(flag, model, flags)), *flags]
+    lifter = _Lifter(keys, flags)
     lifter.lift_plain_keys()
     lifter.lift_hub_model()
     lifter.lift_context()
     lifter.lift_mtp()
     lifter.lift_template_kwargs()
-    if variables and isinstance(env := model.get("env") or {}, dict):
-        lifter.keys["env"] = variables | env
     return lifter.keys | {"args": flatten(lifter.flags)}
+
+
+def _is_overruled(variable: Flag, model: dict[str, Any], flags: list[Flag]) -> bool:
+    key = (_PLAIN_KEYS | _OTHER_KEYS).get(variable.name, "")
+    has_model = key == "model" and find(flags, "--model", "--hf-repo")
+    return bool(variable.name in _REFUSED or model.get(key) is not None or has_model)
+
+
+def is_unified(flags: Iterable[Flag]) -> bool:
+    """Whether the slots share one context, so that each may use all of it."""
+    switch = find(flags, "--kv-unified", "--no-kv-unified")
+    return bool(switch and switch.name == "--kv-unified")
 
 
 class _Lifter:
@@ -73,6 +108,8 @@ class _Lifter:
         if flag := find(self.flags, "--reranking") or find(self.flags, "--embeddings"):
             self._set("kind", _KINDS[flag.name], flag)
             self.flags = without(self.flags, *_KINDS)
+        if self.keys.get("kind") == "embedding" and value_of(self.flags, "--pooling") == "rank":
+            self.keys["kind"] = "rerank"  # That is all that --reranking stands for.
         # A projector is only ever loaded when it is named.
         self.flags = without(self.flags, "--no-mmproj", "--mmproj-auto")
 
@@ -86,9 +123,12 @@ class _Lifter:
 
     def lift_context(self) -> None:
         if flag := self._take("--ctx-size"):
-            # The flag is shared among the slots, while the key is per slot.
-            slots = max(parse_count(self.keys.get("slots") or 1), 1)
-            self._set("context", parse_count(flag.value) // slots, flag)
+            slots, size = max(parse_count(self.keys.get("slots") or 1), 1), parse_count(flag.value)
+            # The flag is divided among the slots, while the key is per slot.
+            self._set("context", size // slots, flag)
+            if slots > 1 and (is_unified(self.flags) or not size):  # No key can say these.
+                del self.keys["context"]
+                self.flags.append(Flag.of("--ctx-size", size))
 
     def lift_mtp(self) -> None:
         given = [flag for flag in self.flags if flag.name == "--spec-type"]
@@ -110,14 +150,9 @@ class _Lifter:
             self._set("mtp", "auto", given[-1])
 
     def lift_template_kwargs(self) -> None:
-        if flag := self._take("--chat-template-kwargs"):
-            try:
-                kwargs = json.loads(flag.value)
-            except ValueError:
-                raise ValueError(
-                    f"{flag.spelling} takes JSON in single quotes, like '{{\"key\": true}}'"
-                ) from None
-            self._set("chat_template_kwargs", kwargs, flag)
+        if flag := find(self.flags, "--chat-template-kwargs"):
+            self.flags = without(self.flags, flag.name)
+            self._set("chat_template_kwargs", _mapping_in(flag), flag)
 
     def _take(self, name: str) -> Flag | None:
         flag = find(self.flags, name)
@@ -130,6 +165,18 @@ class _Lifter:
         if self.keys.get(key) is not None:
             raise ValueError(f"`{key}` and {flag.spelling} set the same thing; keep one of them")
         self.keys[key] = value
+
+
+def _mapping_in(flag: Flag) -> object:
+    """Windows' shells drop its quotes or split it, and scripts escape or double them."""
+    text = " ".join(flag.values).strip().strip("'")
+    with suppress(ValueError):
+        return json.loads(text)
+    text = re.sub(r'[\\`]+"|"{2,}', '"', text).replace("\\", "").replace("$", "")
+    with suppress(ConfigError):
+        if text.startswith("{"):
+            return plain(parse_mapping(re.sub(r'([{,]\s*"?\w+"?\s*):', r"\1: ", text), ""))
+    raise ValueError(f"{flag.spelling} takes a mapping, such as {{enable_thinking: false}}")
 
 
 def thinking_switch(flags: tuple[Flag, ...]) -> bool | None:

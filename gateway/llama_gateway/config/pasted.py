@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from llama_gateway.config.engine_variables import absorb_variables
 from llama_gateway.config.flags import (
     Flag,
     find,
@@ -41,7 +42,9 @@ class Pasted:
 
 def parse_pasted(words: Sequence[str], folder: Path) -> Pasted:
     try:
-        flags, variables = parse_command(words_of(list(words)))
+        flags, given = parse_command(words_of(list(words)))
+        added, variables = absorb_variables(flags, given)
+        flags = [*added, *flags]
         args = [_anchored(flag, folder) for flag in without(flags, *_GATEWAYS_OWN)]
         model = lift_flags({"args": flatten(args)})
         keys = _gateway_keys(flags, folder)
@@ -49,7 +52,8 @@ def parse_pasted(words: Sequence[str], folder: Path) -> Pasted:
         raise ConfigError(f"Pasted flags: {error}") from None
     if "model" not in model:
         raise ConfigError("Pasted flags: they name no model; add -m FILE or -hf REPO:QUANT")
-    token = variables.pop("HF_TOKEN", None)
+    token = given.get("HF_TOKEN")
+    variables.pop("HF_TOKEN", None)
     if key := variables.pop("LLAMA_API_KEY", None):
         keys.setdefault("api_keys", []).append(key)
     keys["models"] = {MODEL_NAME: model | ({"env": variables} if variables else {})}

@@ -140,6 +140,18 @@ def _mtp(value: object) -> int | Literal["auto", "off"]:
     raise ValueError("write `auto`, `off`, or a draft length such as 2")
 
 
+def _margins(value: object) -> tuple[int, ...] | Literal["auto"]:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    listed = v.as_list(value)
+    margins = tuple(map(v.parse_mebibytes, listed if isinstance(listed, list | tuple) else [value]))
+    if min(margins, default=0) < 0:
+        raise ValueError("the value should be 0 or more")
+    if margins[1:] and min(margins) < 16:
+        raise ValueError("commas separate devices; write 1536, not 1,536")
+    return margins
+
+
 def _flags(words: list[str]) -> tuple[Flag, ...]:
     return tuple(parse_command(words)[0])
 
@@ -155,6 +167,7 @@ def _json_types(*names: str) -> WithJsonSchema:
 class ModelSettings(Section):
     model: Source = Field(description="A path, hf:REPO:QUANT or hf:REPO/FILE.gguf")
     mmproj: Source | None = Field(None, description="The vision projector")
+    engine: v.Program | None = Field(None, description="A build for this model alone")
     kind: Kind = "chat"
     context: v.Count | None = Field(None, description="Tokens per slot; 0 is the trained length")
     slots: v.Positive = 1
@@ -164,10 +177,10 @@ class ModelSettings(Section):
         _json_types("integer", "string", "boolean"),
     ] = Field("auto", description="Draft length, `auto` or `off`")
     fit_target: Annotated[
-        tuple[v.Mebibytes, ...],
-        BeforeValidator(v.as_list),
+        tuple[int, ...] | Literal["auto"],
+        PlainValidator(_margins),
         _json_types("integer", "string", "array"),
-    ] = Field((), description="MiB left free per device")
+    ] = Field((), description="MiB left free per device, or `auto`")
     args: Annotated[tuple[Flag, ...], PlainValidator(_flags), _json_types("string", "array")] = ()
     env: dict[str, Annotated[str, BeforeValidator(_text), _json_types("string", "number")]] = {}
     pinned: bool = False
@@ -201,8 +214,6 @@ class ModelSettings(Section):
                 raise KeyProblem("a mode's name has only letters, digits and . _ -", "modes", name)
         if self.default_mode not in (known := ["auto", *self.mode_names]):
             raise KeyProblem(f"unknown mode; {nearest(self.default_mode, known)}", "default_mode")
-        if self.fit_target[1:] and min(self.fit_target) < 16:
-            raise KeyProblem("commas separate devices; write 1536, not 1,536", "fit_target")
         return self
 
 
@@ -227,7 +238,8 @@ class Settings(Section):
     allow_unauthenticated: bool = False
     allowed_origins: v.Words = ()
     allowed_hosts: v.Words = ()
-    engine: v.LocalPath | None = Field(None, description="Path of llama-server")
+    engine: v.Program | None = Field(None, description="llama-server, or llama")
+    releases_url: v.UrlOrOff = "https://api.github.com/repos/ggml-org/llama.cpp"
     state_dir: v.LocalPath = Field(
         default_factory=lambda: platformdirs.user_state_path(APP_NAME, appauthor=False)
     )
@@ -253,6 +265,9 @@ class Settings(Section):
     def folder(self) -> Path:
         """Where relative paths start from, those in `args` too."""
         return self._folder
+
+    def engine_of(self, name: str) -> Path | None:
+        return self.models[name].engine or self.engine
 
     def default_model(self, kind: Kind = "chat") -> str | None:
         return next((name for name, model in self.models.items() if model.kind == kind), None)

@@ -4,6 +4,7 @@ import ipaddress
 import math
 import os
 import re
+import shutil
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -89,6 +90,22 @@ def folder_of(info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder") or Path.cwd())
 
 
+def _program(value: object, info: ValidationInfo) -> Path:
+    """A bare name that is no file beside the config is looked up on PATH."""
+    name = re.sub(r"(?<=llama)\s+serve$", "", value.strip()) if isinstance(value, str) else value
+    path = _path(name, info)
+    on_path = not path.is_file() and str(name) == path.name and shutil.which(path.name)
+    return Path(on_path).absolute() if on_path else path
+
+
+def _url_or_off(value: object) -> object:
+    if is_off(value):
+        return ""
+    if not isinstance(value, str) or not re.fullmatch(r"https?://[^\s/]\S*", value.strip()):
+        raise ValueError("write a URL that starts with https://, or `off`")
+    return value.strip()
+
+
 class Address(NamedTuple):
     host: str
     port: int
@@ -129,8 +146,11 @@ Timeout = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds), _NUMBER_
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(parse_count), _NUMBER_OR_TEXT]
 Positive = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(parse_count), _NUMBER_OR_TEXT]
 Size = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes), _NUMBER_OR_TEXT]
-Mebibytes = Annotated[int, Field(ge=0), BeforeValidator(parse_mebibytes), _NUMBER_OR_TEXT]
 LocalPath = Annotated[Path, BeforeValidator(_path)]
+Program = Annotated[Path, BeforeValidator(_program)]
+UrlOrOff = Annotated[
+    str, BeforeValidator(_url_or_off), WithJsonSchema({"type": ["string", "boolean"]})
+]
 Listen = Annotated[
     Address, PlainValidator(parse_address), WithJsonSchema({"type": ["string", "integer"]})
 ]

@@ -1,5 +1,6 @@
 """What one engine has been asked to do. Its client writes this, and others only read it."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -28,6 +29,7 @@ class Activity:
         """For work that shows no tokens: a prefill, or an unstreamed call."""
         self.unstreamed_generations = Waits()
         self.completed = 0
+        self.last_completed = 0.0
         self._images = 0
         self._lost_an_image = False
 
@@ -47,4 +49,5 @@ class Activity:
         finally:
             self._images -= has_images
         self.completed += 1
+        self.last_completed = time.monotonic()
         self._lost_an_image = False

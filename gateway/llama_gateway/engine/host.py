@@ -8,12 +8,13 @@ from typing import Protocol
 from llama_gateway.catalog.profile import Profile, resolve_profile
 from llama_gateway.config.settings import ModelSettings, Settings
 from llama_gateway.engine.client import Response
+from llama_gateway.engine.probe import probe_facts
 from llama_gateway.engine.process import ChildProcess
 from llama_gateway.errors import SetupError
 from llama_gateway.launch.architectures import explain_failed_start
 from llama_gateway.launch.failures import Failure
 from llama_gateway.launch.plan import Plan
-from llama_gateway.launch.preparation import Facts, gather_facts
+from llama_gateway.launch.preparation import Facts
 from llama_gateway.threads import in_thread
 
 
@@ -36,7 +37,7 @@ class Host:
     async def gather_facts(
         self, settings: Settings, model: ModelSettings, profile: Profile
     ) -> Facts:
-        return await in_thread(lambda: gather_facts(settings, model, profile))
+        return await in_thread(lambda: probe_facts(settings, model, profile))
 
     async def explain_failed_start(self, failure: Failure, plan: Plan) -> Failure:
         return await in_thread(lambda: explain_failed_start(failure, plan))

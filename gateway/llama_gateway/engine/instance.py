@@ -1,7 +1,6 @@
 """One run of llama-server, from spawn to exit. Every way of failing ends in its exit."""
 
 import asyncio
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ import tenacity
 
 from llama_gateway.engine import proof
 from llama_gateway.engine.client import EngineClient, Health
+from llama_gateway.engine.evidence import Evidence
 from llama_gateway.engine.host import Host
 from llama_gateway.engine.quirks.exact_match import ExactMatches
 from llama_gateway.engine.watch import StallWatch
@@ -43,7 +43,7 @@ class Instance:
         self.failure: Failure | None = None
         self.exact_matches = ExactMatches(plan)
         self._host, self._owner = host, owner
-        self._evidence: deque[str] = deque(maxlen=200)
+        self._evidence = Evidence()
         self.process = host.spawn(plan, extra_flags, folder, self._on_line, self._on_exit)
         self.client = EngineClient(self.process.send, plan.context)
         self._watch = StallWatch(self.client, self.process.cpu_seconds, owner.stall_timeout)
@@ -73,15 +73,14 @@ class Instance:
         except EngineLost:
             pass
         else:
-            self._evidence.clear()  # A load that succeeds may still have logged failed allocations.
             return None
-        failure = replace(await self.lost(), last_lines=last_lines(self._evidence.copy()))
+        failure = replace(await self.lost(), last_lines=last_lines(self._recent_errors()))
         return await self._host.explain_failed_start(failure, self.plan)
 
     async def check_for_broken_backend(self) -> bool:
         """After an error from the engine: some backends stay up when out of memory."""
         await self._await_exit(0.1)  # Lets its log catch up.
-        failure = recognise(self._evidence.copy())
+        failure = recognise(self._recent_errors())
         if failure and failure.cause is Cause.OUT_OF_VRAM:
             self._end(failure)
         return bool(self.failure)
@@ -94,13 +93,17 @@ class Instance:
         await self._await_exit(1)
         return self._end(Failure(Cause.STALL, "llama-server stopped answering."))
 
+    def _recent_errors(self) -> list[str]:
+        """A load that succeeds may still have logged failed allocations."""
+        return self._evidence.since(self.client.activity.last_completed)
+
     def _on_line(self, line: str) -> None:
-        self._evidence.append(line)
+        self._evidence.add(line)
         self._owner.on_line(line)
 
     def _on_exit(self, code: int) -> None:
         on_image = bool(self.plan.draft and self.client.activity.may_hold_image)
-        self._end(diagnose(code, self._evidence.copy(), drafting_on_image=on_image))
+        self._end(diagnose(code, self._recent_errors(), drafting_on_image=on_image))
 
     def _end(self, failure: Failure) -> Failure:
         """The first cause to be known stands."""

@@ -26,6 +26,12 @@ _CLIENT_MISTAKES = [
         (r"json\.exception|must be|cannot be|Unsupported param|is required|Missing", None),
     ]
 ]
+_LARGER_BATCH = "raise `-b` and `-ub` in the model's `args`, since an input must fit one batch"
+_PREFILL_AGAINST_GRAMMAR = (
+    "The engine cannot apply the grammar, format or tools to this request. If it ends with an "
+    "assistant message, that prefill must obey them: remove any tool-call tag from its text, or "
+    "send `tool_choice: none`."
+)
 _SCHEMA_FAULT = re.compile(r"schema|parser generation failed: \[json")
 
 
@@ -34,12 +40,16 @@ def translate_refusal(refusal: EngineRefusal, context: int) -> ApiError:
     if details.get("type") == "exceed_context_size_error":
         return ContextOverflow(context, details.get("n_prompt_tokens", 0))
     if match := re.search(r"input \((\d+) tokens\) is too large.*batch size: (\d+)", message):
-        return ContextOverflow(int(match[2]), int(match[1]))
+        limit, tokens = int(match[2]), int(match[1])
+        remedy = _LARGER_BATCH if tokens <= context else None
+        return ContextOverflow(limit if remedy else context, tokens, remedy=remedy)
+    if message.startswith("Failed to initialize samplers") and "parse grammar" not in message:
+        return InvalidRequest(_PREFILL_AGAINST_GRAMMAR, param="messages", code="invalid_prefill")
     if refusal.status == 501:
         return InvalidRequest(message, param="model", code="not_supported")
     mistake = SchemaRefused if _SCHEMA_FAULT.search(message) else InvalidRequest
     # This one quotes the model's own output, which is no mistake of the client's.
-    if not message.startswith("Failed to parse input"):
+    if not re.search(r"^Failed to parse input|does not match the expected", message):
         for pattern, field in _CLIENT_MISTAKES:
             if pattern.search(message):
                 return mistake(message[:1000], param=field)

@@ -15,7 +15,7 @@ from llama_gateway.engine.model_files import ModelFiles
 from llama_gateway.engine.quirks import repeated_embedding
 from llama_gateway.engine.states import State, check_transition
 from llama_gateway.errors import EngineLost, GatewayError, Unavailable
-from llama_gateway.launch.advice import blockers, slow_cpu_warning, warnings
+from llama_gateway.launch.advice import blockers, warnings
 from llama_gateway.launch.failures import Cause, Failure
 from llama_gateway.launch.learned import Learned, launch_settings
 from llama_gateway.launch.plan import Plan, served_context
@@ -83,7 +83,7 @@ class Supervisor:
         old, new = before.models[self.name], after.models[self.name]
         return (
             launch_settings(old) != launch_settings(new)
-            or before.engine != after.engine
+            or before.engine_of(self.name) != after.engine_of(self.name)
             or (new.warm_cache and not old.warm_cache)
         )
 
@@ -195,10 +195,6 @@ class Supervisor:
             except EngineLost:
                 await instance.lost()
                 return Failure(Cause.KILLED, "llama-server ended while restoring the warm cache.")
-        if not self.last_start_worked and (
-            slow := slow_cpu_warning(instance.plan, self.log.copy())
-        ):
-            log.warning("%s: %s", self.name, slow)
         log.info("%s is ready after %.1f s.", self.name, now() - started)
         return instance.failure
 

@@ -1,10 +1,10 @@
 """What is unwise about a launch plan, and what cannot work at all."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from llama_gateway.config.flags import find, value_of
+from llama_gateway.config.flags import find, number_of, value_of
 from llama_gateway.config.values import GIB, MIB, is_off
-from llama_gateway.launch.memory import usable_vram
+from llama_gateway.launch.memory import is_sure_of, usable_vram
 from llama_gateway.launch.plan import Plan, means_all
 
 AGENT_CONTEXT = 64000
@@ -20,12 +20,18 @@ def blockers(plan: Plan) -> list[str]:
     found = []
     value_type = value_of(plan.flags, "--cache-type-v", "f16")
     flash = value_of(plan.flags, "--flash-attn")
-    if value_type not in ("f16", "bf16", "f32") and (is_off(flash) or flash == "0"):
+    if value_type not in ("f16", "bf16", "f32", "f8_e4m3") and (is_off(flash) or flash == "0"):
         found.append(
             f"A quantised V cache ({value_type}) needs flash attention, and the engine crashes "
             "without it. Use `-fa on`, or remove -ctv."
         )
-    if plan.need and plan.host_bytes > plan.hardware.ram:
+    header = plan.profile.header
+    if number_of(plan.flags, "--moe-cache-mib", 0) > 0:
+        if not plan.hardware.devices or value_of(plan.flags, "--device") == "none":
+            found.append("--moe-cache-mib needs a GPU that the engine can use. Remove the flag.")
+        elif header and not header.get("expert_count"):
+            found.append("--moe-cache-mib needs a model with experts. Remove the flag.")
+    if plan.need and header and is_sure_of(header) and plan.host_bytes > plan.hardware.ram:
         found.append(
             f"The model needs about {size_text(plan.need.total)}, more than VRAM and RAM "
             f"together ({size_text(plan.hardware.vram + plan.hardware.ram)}). Take a smaller "
@@ -35,15 +41,9 @@ def blockers(plan: Plan) -> list[str]:
 
 
 def warnings(plan: Plan) -> list[str]:
-    found = [*_memory_warnings(plan), *_placement_warnings(plan)]
+    found = [*_memory_warnings(plan), *_placement_warnings(plan), *_build_warnings(plan)]
     if unused := plan.hardware.unused_gpu_warning:
         found.insert(0, unused)
-    if plan.draft and plan.model.slots > 1 and plan.need and plan.need.recurrent:
-        found.append(
-            "With MTP and several slots, some builds (b9222 is one) now and then give a request "
-            "the recurrent state of another that runs beside it. Use `slots: 1` or `mtp: off`, "
-            "unless you know that this build is sound."
-        )
     if plan.model.kind == "chat" and plan.context < AGENT_CONTEXT:
         found.append(
             f"A context of {plan.context} serves chat and auxiliary tasks, but is small for an "
@@ -53,19 +53,39 @@ def warnings(plan: Plan) -> list[str]:
     return found
 
 
-def slow_cpu_warning(plan: Plan, log: Iterable[str]) -> str | None:
-    """Only the engine's log tells which instructions it was built with."""
-    features = next((line for line in reversed(list(log)) if "system_info:" in line), "")
-    if plan.host_bytes > GIB and "SSE3 = 1" in features and "AVX = 1" not in features:
-        return (
-            "This build uses no AVX, which makes the weights in RAM slow. Point `engine` at one "
-            "of llama.cpp's own releases, or at a build of your own."
+def _build_warnings(plan: Plan) -> Iterator[str]:
+    can, is_recurrent = plan.binary.can, plan.need and plan.need.recurrent
+    if plan.draft and plan.model.slots > 1 and is_recurrent and not can.rolls_back_soundly:
+        yield (
+            "With MTP and several slots, this build may now and then give a request the recurrent "
+            "state of another that runs beside it. Run `llama-gateway engine update`, or use "
+            "`slots: 1` or `mtp: off`."
         )
-    return None
+    if plan.host_bytes > GIB and can.lacks_avx:
+        yield (
+            "This build uses no AVX, which makes the weights in RAM slow. Take one of llama.cpp's "
+            "own releases, with `llama-gateway engine update`."
+        )
+    if config := plan.hardware.engine_config:
+        yield (
+            f"Newer builds read {config}, and no setting stops them. A key or a token limit "
+            "there breaks the gateway's requests, so move what it holds into `args`."
+        )
+    if flag := find(plan.flags, "--log-prompts-dir"):
+        yield f"`{flag}` writes every prompt to disk as plain text. Remove it unless you debug."
 
 
 def _memory_warnings(plan: Plan) -> Iterator[str]:
-    hardware, host = plan.hardware, plan.host_bytes
+    hardware, host, header = plan.hardware, plan.host_bytes, plan.profile.header
+    if header and plan.need and not is_sure_of(header):
+        yield (
+            f"The memory estimate of {size_text(plan.need.total)} is unsure, since the gateway "
+            f"does not know the architecture {header.architecture!r}."
+        )
+        return
+    if hardware.devices and plan.expert_cache_overflows:
+        room = max(plan.expert_cache_room, 0) // MIB
+        yield f"The card has room for an expert cache of about {room} MiB. Lower --moe-cache-mib."
     if host > GIB and host <= hardware.ram < host + _RAM_HEADROOM:
         yield (
             f"Little RAM is left: the model keeps {size_text(host)} of {size_text(hardware.ram)}. "

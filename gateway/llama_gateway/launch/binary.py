@@ -3,16 +3,20 @@
 import os
 import re
 import subprocess
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from llama_gateway.config.flags import canonical
 from llama_gateway.errors import SetupError
-from llama_gateway.state import file_identity, fingerprint, read_record, write_record
+from llama_gateway.launch.capabilities import Capabilities
+from llama_gateway.state import cache_dir, file_identity, fingerprint, read_record, write_record
 
 _HELP_LINE = re.compile(r"((?:--?[A-Za-z][\w.-]*, +)*--?[A-Za-z][\w.-]*)(?: (\S.*?))?(?: {2,}|$)")
+_CONFIG_HOME = "APPDATA" if sys.platform == "win32" else "XDG_CONFIG_HOME"
 
 
 class FlagSpec(BaseModel, frozen=True):
@@ -26,6 +30,13 @@ class Binary(BaseModel, frozen=True):
     identity: str
     build: str
     flags: dict[str, FlagSpec]
+    subcommand: tuple[str, ...] = ()
+    """`serve`, for the single program `llama`."""
+    can: Capabilities = Field(Capabilities(), exclude=True)
+
+    @property
+    def command(self) -> list[str]:
+        return [str(self.path), *self.subcommand]
 
     def spelling(self, name: str) -> str | None:
         """How this build spells the flag with this canonical name, if it has it."""
@@ -38,27 +49,41 @@ class Binary(BaseModel, frozen=True):
 
     def mentions(self, name: str, word: str) -> bool:
         """Whether the flag's help offers this value."""
+        return word in re.findall(r"[\w+-]+", self._help(name))
+
+    def default_of(self, name: str, otherwise: float) -> float:
+        stated = re.search(r"\(default: (\d+(?:\.\d+)?)", self._help(name))
+        return float(stated[1]) if stated else otherwise
+
+    def _help(self, name: str) -> str:
         spec = self.flags.get(self.spelling(name) or "")
-        return bool(spec and word in re.findall(r"[\w+-]+", spec.help))
+        return spec.help if spec else ""
 
 
 def child_environment(extra: dict[str, str] | None = None) -> dict[str, str]:
-    """The engine obeys LLAMA_* variables silently, and has no use for the hub's token."""
+    """The engine obeys LLAMA_* variables and its config.ini silently, and needs no hub token."""
     inherited = {
         name: value
         for name, value in os.environ.items()
         if not name.upper().startswith("LLAMA_") and name != "HF_TOKEN"
     }
-    return inherited | {"GGML_NO_BACKTRACE": "1"} | (extra or {})
+    env = inherited | {"GGML_NO_BACKTRACE": "1"} | (extra or {})
+    folder = env.get(_CONFIG_HOME) or f"{env.get('HOME') or Path.home()}/.config"
+    if os.path.lexists(f"{folder}/llama.cpp/config.ini"):  # Only then: drivers look there too.
+        env[_CONFIG_HOME] = str(cache_dir() / "no-config")
+    return env
 
 
 def ask(
-    path: Path, *flags: str, env: dict[str, str] | None = None, folder: Path | None = None
+    command: Sequence[str],
+    *flags: str,
+    env: dict[str, str] | None = None,
+    folder: Path | None = None,
 ) -> tuple[int, str]:
     """Run the binary with flags that make it print and exit."""
     try:
         result = subprocess.run(
-            [path, *flags],
+            [*command, *flags],
             env=child_environment(env),
             cwd=folder,
             stdin=subprocess.DEVNULL,
@@ -68,7 +93,8 @@ def ask(
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         cause = error.strerror if isinstance(error, OSError) else "it did not answer"
-        raise SetupError(f"Cannot run {path}: {cause}. Point `engine` at llama-server.") from None
+        problem = f"Cannot run {command[0]}: {cause}. Point `engine` at llama-server."
+        raise SetupError(problem) from None
     return result.returncode, result.stdout.decode(errors="replace")
 
 
@@ -85,23 +111,46 @@ def parse_help(text: str) -> dict[str, FlagSpec]:
 def inspect_binary(path: Path, state_dir: Path) -> Binary:
     try:
         identity = fingerprint(file_identity(path), *map(file_identity, _libraries(path)))
+        is_wrapper = _is_script(path)
     except OSError as error:
         raise SetupError(
             f"Cannot use the engine {path}: {error.strerror}. Point `engine` at llama-server, or "
             "remove the key to have one installed."
         ) from None
     record = state_dir / "engines" / f"{identity}.json"
-    if known := read_record(record, Binary):
+    known = read_record(record, Binary)
+    if known and not is_wrapper:
         return known.model_copy(update={"path": path})
-    output = ask(path, "--help")[1]
-    flags = parse_help(output)
-    if not {"--host", "--port"} <= flags.keys():
-        said = "\n".join(output.splitlines()[-5:])
-        raise SetupError(f"{path} does not answer --help as llama-server does. It said:\n{said}")
-    build = re.search(r"version: (.*)", ask(path, "--version")[1])
-    binary = Binary(path=path, identity=identity, build=build[1] if build else "", flags=flags)
-    write_record(record, binary)
+    binary = _question(path, identity)
+    if not is_wrapper:
+        write_record(record, binary)
+    elif not known or (known.build, known.flags) != (binary.build, binary.flags):
+        # A record that still holds keeps its identity, which names other stored files.
+        behind = fingerprint(identity, binary.build, sorted(binary.flags))
+        return binary.model_copy(update={"identity": behind})
     return binary
+
+
+def _question(path: Path, identity: str) -> Binary:
+    for subcommand in ((), ("serve",)):
+        command = [str(path), *subcommand]
+        output = ask(command, "--help")[1]
+        if {"--host", "--port"} <= (flags := parse_help(output)).keys():
+            version = re.search(r"version: (.*)", ask(command, "--version")[1])
+            build = version[1] if version else ""
+            return Binary(
+                path=path, identity=identity, build=build, flags=flags, subcommand=subcommand
+            )
+        if not re.search(r"^\s+serve\s", output, re.MULTILINE) and path.stem != "llama":
+            break
+    said = "\n".join(output.splitlines()[-5:])
+    raise SetupError(f"{path} does not answer --help as llama-server does. It said:\n{said}")
+
+
+def _is_script(path: Path) -> bool:
+    """The build behind one can change while its file does not, so it is asked every time."""
+    with path.open("rb") as file:
+        return file.read(2) == b"#!" or path.suffix.lower() in (".bat", ".cmd")
 
 
 def _libraries(path: Path) -> list[Path]:

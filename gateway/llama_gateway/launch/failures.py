@@ -37,9 +37,14 @@ _SIGNS = [
         "made for a fork, point `engine` at that fork or take a standard GGUF of the model.",
     ),
     (
-        r"V cache quantization requires flash_attn",
+        r"V cache quantization requires flash_attn|quantized V cache requires",
         Cause.CANNOT_START,
         "A quantised V cache needs flash attention. Use `-fa on`, or remove -ctv.",
+    ),
+    (
+        r"(MoE cache (?:requires|is too small|does not support) .*)",
+        Cause.CANNOT_START,
+        "The expert cache cannot work ({}). Remove or raise --moe-cache-mib.",
     ),
     (
         r"mismatch between text model",
@@ -83,13 +88,11 @@ _SIGNS = [
         "The projector cannot be loaded. Check `mmproj`.",
     ),
 ]
-# Such lines quote requests, so they are no evidence and must not reach the gateway's log.
-_QUOTES_REQUEST = re.compile(r"got exception|Failed to parse input|request:|response:")
 _LAST_LINES = 8
 
 
 def recognise(lines: Sequence[str]) -> Failure | None:
-    text = "\n".join(line for line in lines if not _QUOTES_REQUEST.search(line))
+    text = "\n".join(lines)
     for pattern, cause, summary in _SIGNS:
         if match := re.search(pattern, text):
             return Failure(cause, summary.format(*match.groups()))
@@ -112,5 +115,5 @@ def diagnose(exit_code: int, lines: Sequence[str], *, drafting_on_image: bool) -
 
 
 def last_lines(lines: Sequence[str]) -> tuple[str, ...]:
-    shown = [line for line in lines if line.strip() and not _QUOTES_REQUEST.search(line)]
+    shown = [line for line in lines if line.strip()]
     return tuple(shown[-_LAST_LINES:])

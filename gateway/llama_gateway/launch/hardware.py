@@ -1,5 +1,6 @@
 """This machine's GPUs and memory."""
 
+import os
 import re
 import shutil
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from llama_gateway.config.values import MIB
-from llama_gateway.launch.binary import ask
+from llama_gateway.launch.binary import Binary, ask
 
 _DEVICE = re.compile(r"^\s+(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)", re.MULTILINE)
 _PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
@@ -33,6 +34,8 @@ class Hardware:
     gpu_vendors: tuple[str, ...] = ()
     """Of the cards that are present, whether or not the engine can use them."""
     memlock_limit: int | None = None
+    engine_config: Path | None = None
+    """llama.cpp's system-wide config.ini, if there is one."""
 
     @property
     def vram(self) -> int:
@@ -61,15 +64,16 @@ def parse_devices(listing: str) -> tuple[Device, ...]:
     )
 
 
-def read_hardware(engine: Path, env: dict[str, str] | None = None) -> Hardware:
+def read_hardware(binary: Binary, env: dict[str, str] | None = None) -> Hardware:
     memory = psutil.virtual_memory()
     ram = min(memory.total, _container_limit() or memory.total)
     return Hardware(
         ram=ram,
         ram_available=min(memory.available, ram),
-        devices=parse_devices(ask(engine, "--list-devices", env=env)[1]),
+        devices=parse_devices(ask(binary.command, "--list-devices", env=env)[1]),
         gpu_vendors=gpu_vendors(),
         memlock_limit=_memlock_limit(),
+        engine_config=next(_system_folder().glob("llama.cpp/config.ini"), None),
     )
 
 
@@ -99,6 +103,10 @@ def drives_display(root: Path = Path("/")) -> bool | None:
         if _read(port.with_name(port.name.split("-")[0]) / "device/vendor") in ("0x10de", "0x1002")
     ]
     return "connected" in states if states else None
+
+
+def _system_folder() -> Path:
+    return Path(os.environ.get("PROGRAMDATA", "") if sys.platform == "win32" else "/etc")
 
 
 def _read(path: Path) -> str:

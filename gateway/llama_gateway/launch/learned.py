@@ -21,6 +21,7 @@ class Learned(BaseModel, frozen=True):
     n_cpu_moe: PositiveInt | None = None
     ubatch: PositiveInt | None = None
     context: PositiveInt | None = None
+    expert_cache: NonNegativeInt | None = None
     mtp_off: bool = False
     steps: tuple[str, ...] = ()
 

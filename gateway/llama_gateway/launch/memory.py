@@ -1,5 +1,6 @@
 """How much memory a launch needs, worked out from the GGUF header."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,15 @@ from llama_gateway.config.values import GIB, MIB
 from llama_gateway.launch.hardware import Hardware
 
 DEFAULT_FIT_TARGET = 1024
+# MiB that the guides add to it, on builds whose fit counts neither.
+DRAFT_MARGIN, PROJECTOR_MARGIN = 512, 1024
 DEFAULT_UBATCH = 512
+_DEFAULT_CHECKPOINTS = 32
+# Others may keep weights on disk, or state of a kind that is not counted here.
+_KNOWN_LAYOUTS = re.compile(r"qwen(2|3|35)(moe|vl|vlmoe|next)?|llama|gemma[234]?|gpt-oss|.*bert.*")
 # Bytes per 32 values.
 _CACHE_TYPES = {"f32": 128, "f16": 64, "bf16": 64, "q8_0": 34, "q5_1": 24, "q5_0": 22, "q4_1": 20}
+_CACHE_TYPES |= {"f8_e4m3": 32}
 _FOUR_BIT = 18
 # The guides report about 1.1 GB to read an image, beside a projector of 858 MB.
 _IMAGE_WORK = 1.3
@@ -31,14 +38,24 @@ class Estimate:
     compute: int
     kv_per_token: int
     recurrent_per_sequence: int
+    expert_cache: int
+    checkpoints: int
+    """At their most. They are always in RAM, and not in the total."""
+    checkpoints_per_sequence: int
 
     @property
     def total(self) -> int:
-        return self.weights + self.kv + self.recurrent + self.projector + self.compute
+        state = self.kv + self.recurrent + self.expert_cache
+        return self.weights + state + self.projector + self.compute
 
-    def sequence_bytes(self, tokens: int) -> int:
-        """What one conversation takes in the prompt cache, with two checkpoints."""
-        return self.kv_per_token * tokens + 3 * self.recurrent_per_sequence
+    def sequence_bytes(self, tokens: int, turns: int = 1) -> int:
+        """What one conversation takes in the prompt cache. Each turn leaves a checkpoint."""
+        checkpoints = min((turns + 2) * self.recurrent_per_sequence, self.checkpoints_per_sequence)
+        return self.kv_per_token * tokens + self.recurrent_per_sequence + checkpoints
+
+
+def is_sure_of(header: Header) -> bool:
+    return bool(_KNOWN_LAYOUTS.fullmatch(header.architecture))
 
 
 def estimate(
@@ -52,6 +69,7 @@ def estimate(
     if draft:
         rows += [(_kv_row(header, blocks, flags, "-draft"), cells)] * header.mtp_blocks
     recurrent = (blocks - len(attention)) * _recurrent_block(header)
+    checkpoints = recurrent * max(number_of(flags, "--ctx-checkpoints", _DEFAULT_CHECKPOINTS), 0)
     has_cache = header.get("attention.causal", True)
     return Estimate(
         weights=sum(header.tensor_bytes.values()),
@@ -63,6 +81,9 @@ def estimate(
         compute=4 * min(ubatch, context) * header.vocabulary_size * (2 if draft else 1),
         kv_per_token=sum(row for row, _ in rows),
         recurrent_per_sequence=recurrent,
+        expert_cache=max(number_of(flags, "--moe-cache-mib", 0), 0) * MIB,
+        checkpoints=checkpoints * slots,
+        checkpoints_per_sequence=checkpoints,
     )
 
 
@@ -86,7 +107,7 @@ def _kv_row(header: Header, block: int, flags: Sequence[Flag], suffix: str = "")
     heads = _per_block(header.get("attention.head_count"), block) or 1
     row = 0
     for side, length in (("k", "attention.key_length"), ("v", "attention.value_length")):
-        width = int(header.get(length, header.get("embedding_length") // heads))
+        width = _per_block(header.get(length, header.get("embedding_length") // heads), block)
         size = _CACHE_TYPES.get(value_of(flags, f"--cache-type-{side}{suffix}", "f16"), _FOUR_BIT)
         row += _kv_heads(header, block) * width * size // 32
     return row
@@ -99,18 +120,29 @@ def _cells(header: Header, block: int, cells: int, ubatch: int) -> int:
 
 
 def _recurrent_block(header: Header) -> int:
-    state, inner = header.get("ssm.state_size"), header.get("ssm.inner_size")
-    channels = inner + 2 * header.get("ssm.group_count") * state
-    return int(4 * (max(header.get("ssm.conv_kernel") - 1, 0) * channels + state * inner))
+    names = ("state_size", "inner_size", "group_count", "conv_kernel")
+    state, inner, groups, kernel = (_per_block(header.get(f"ssm.{name}"), 0) for name in names)
+    return 4 * (max(kernel - 1, 0) * (inner + 2 * groups * state) + state * inner)
+
+
+def stays_on_cpu(flags: Sequence[Flag]) -> bool:
+    return value_of(flags, "--n-gpu-layers") == "0" or value_of(flags, "--device") == "none"
 
 
 def usable_vram(hardware: Hardware, flags: Sequence[Flag]) -> int:
-    on_cpu = value_of(flags, "--n-gpu-layers") == "0" or value_of(flags, "--device") == "none"
-    if on_cpu or hardware.shares_memory:
+    if stays_on_cpu(flags) or hardware.shares_memory:
         return 0
     margins = [int(n) for n in value_of(flags, "--fit-target").split(",") if n.isdecimal()]
     margin = max(margins, default=DEFAULT_FIT_TARGET) * MIB
     return sum(max(device.total - margin, 0) for device in hardware.devices)
+
+
+def room_for_expert_cache(
+    need: Estimate, header: Header, hardware: Hardware, flags: Sequence[Flag]
+) -> int:
+    """With every expert in RAM."""
+    experts = sum(size for name, size in header.tensor_bytes.items() if "_exps" in name)
+    return usable_vram(hardware, flags) - (need.total - need.expert_cache - experts)
 
 
 def host_bytes(need: Estimate, header: Header, hardware: Hardware, flags: Sequence[Flag]) -> int:
@@ -125,7 +157,7 @@ def host_bytes(need: Estimate, header: Header, hardware: Hardware, flags: Sequen
 
 
 def size_cache_ram(host: int, hardware: Hardware) -> int:
-    """MiB for the prompt cache: half of what is left, since checkpoints are kept beside it."""
+    """MiB for the prompt cache: half of what is left, so that files still have a page cache."""
     least, most = _CACHE_RAM_RANGE
     half = (hardware.ram_available - host - _SYSTEM_RESERVE) // 2 // MIB
     return min(max(half // least * least, least), most)

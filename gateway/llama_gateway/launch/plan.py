@@ -6,7 +6,7 @@ from typing import Literal
 from llama_gateway.catalog.header import Header
 from llama_gateway.catalog.profile import Profile
 from llama_gateway.config.flags import Flag, find, flatten, number_of, value_of, without
-from llama_gateway.config.keyed_flags import MTP_TYPES
+from llama_gateway.config.keyed_flags import MTP_TYPES, is_unified
 from llama_gateway.config.settings import ModelSettings
 from llama_gateway.config.values import MIB, is_off
 from llama_gateway.launch import memory
@@ -17,8 +17,6 @@ from llama_gateway.launch.translation import translate
 
 DEFAULT_CONTEXT = 32768
 AUTO_DRAFT = 2
-# Builds disagree about the default, so it is always given.
-DRAFT_THRESHOLD = 0.75
 MANUAL_PLACEMENT = ("--n-cpu-moe", "--cpu-moe", "--override-tensor")
 _DRAFT_FLAGS = ("--spec-draft-n-min", "--spec-draft-p-min")
 _SUPERSEDED = {
@@ -26,7 +24,10 @@ _SUPERSEDED = {
     for names, reason in {
         "--reasoning-budget": "the gateway sends it with each request, and a request's own wins",
         "--slot-save-path": "the gateway keeps saved slots itself; see `warm_cache`",
-        "--api-prefix --path --webui --no-slots --reuse-port": "the engine is private",
+        "--api-prefix --path --webui --reuse-port": "the engine is private",
+        "--agent --tools-runtime --mcp-servers-config --mcp-servers-json": "it can run programs",
+        "--connect --connect-code": "it opens a tunnel that goes around the gateway's keys",
+        "--spec-synth-len --spec-synth-rates": "it fakes accepted drafts, so the text is invalid",
         "--media-path --tools --props --ui-mcp-proxy --webui-mcp-proxy": (
             "clients may not reach the engine's files and tools"
         ),
@@ -53,19 +54,49 @@ class Plan:
     @property
     def argv(self) -> list[str]:
         """Without the private socket and the warm cache's folder, which are chosen at launch."""
-        return [str(self.binary.path), *flatten(self.flags)]
+        return [*self.binary.command, *flatten(self.flags)]
+
+    @property
+    def device(self) -> str:
+        cards = () if memory.stays_on_cpu(self.flags) else self.hardware.devices
+        return ", ".join(card.description for card in cards) or "CPU"
 
     @property
     def cache_bytes(self) -> float:
         limit = number_of(self.flags, "--cache-ram", 0)
         return float("inf") if limit < 0 else limit * MIB
 
+    @property
+    def expert_cache_room(self) -> int:
+        if not (self.need and (header := self.profile.header)):
+            return 0
+        return memory.room_for_expert_cache(self.need, header, self.hardware, self.flags)
+
+    @property
+    def expert_cache_overflows(self) -> bool:
+        return bool(self.need and self.need.expert_cache > max(self.expert_cache_room, 0))
+
 
 def served_context(model: ModelSettings, header: Header | None) -> int:
     trained = header.trained_context if header else 0
-    wanted = DEFAULT_CONTEXT if model.context is None else model.context or trained
+    cap = max(number_of(model.args, "--kv-unified-per-slot", 0), 0)
+    wanted = cap or DEFAULT_CONTEXT if model.context is None else model.context or trained
+    if find(model.args, "--ctx-size"):
+        total = number_of(model.args, "--ctx-size", 0) or trained
+        wanted = total if is_unified(model.args) else total // model.slots
     stretched = find(model.args, "--rope-scaling", "--rope-scale", "--override-kv")
-    return min(wanted, trained) if trained and not stretched else wanted or DEFAULT_CONTEXT
+    return min(filter(None, [wanted or DEFAULT_CONTEXT, cap, 0 if stretched else trained]))
+
+
+def base_margins(model: ModelSettings, profile: Profile, binary: Binary) -> tuple[int, ...]:
+    """`auto` leaves room for what this build's fit does not count."""
+    if model.fit_target != "auto":
+        return model.fit_target
+    margin = memory.DEFAULT_FIT_TARGET
+    if not binary.can.fit_counts_extras:
+        margin += memory.DRAFT_MARGIN if model.mtp != "off" else 0
+        margin += memory.PROJECTOR_MARGIN if profile.projector else 0
+    return (margin,)
 
 
 def plan_launch(
@@ -77,25 +108,22 @@ def plan_launch(
     draft = planner.choose_drafting()
     planner.add_kind(context)
     planner.add_plumbing()
+    total = planner.size_context(context)
     need, host = None, 0
     if header := profile.header:
-        need = memory.estimate(
-            header,
-            planner.flags,
-            context=context,
-            slots=model.slots,
-            draft=draft,
-            projector=profile.projector_bytes,
-        )
+        sizes = {"context": total // model.slots, "slots": model.slots, "draft": draft}
+        need = memory.estimate(header, planner.flags, **sizes, projector=profile.projector_bytes)
         host = memory.host_bytes(need, header, hardware, planner.flags)
-    planner.size_prompt_cache(memory.size_cache_ram(host, hardware))
+    planner.size_prompt_cache(
+        memory.size_cache_ram(host + (need.checkpoints if need else 0), hardware)
+    )
     leading = [
         Flag.of("--model", profile.path),
         *([Flag.of("--mmproj", profile.projector)] if profile.projector else []),
-        Flag.of("--ctx-size", context * model.slots),
+        Flag.of("--ctx-size", total),
         Flag.of("--parallel", model.slots),
     ]
-    flags = (*leading, *translate(planner.flags, binary, planner.notes))
+    flags = (*leading, *translate(planner.flags, binary, context, planner.notes))
     notes = tuple(planner.notes)
     return Plan(
         binary, profile, model, hardware, flags, notes, context, draft, placement, need, host
@@ -108,12 +136,15 @@ class _Planner:
     ) -> None:
         self._model, self._header = model, profile.header
         self._binary, self._learned = binary, learned
+        self._margins = base_margins(model, profile, binary)
         self.flags = list(model.args)
         self.notes = [*profile.notes, *(f"Remembered: {step}" for step in learned.steps)]
         for name, reason in _SUPERSEDED.items():
             self._drop(name, reason)
         if learned.ubatch:
             self._replace("--ubatch-size", learned.ubatch)
+        if learned.expert_cache is not None:
+            self._replace("--moe-cache-mib", learned.expert_cache)
 
     def choose_context(self) -> int:
         context = served_context(self._model, self._header)
@@ -121,10 +152,20 @@ class _Planner:
             self.notes.append(f"The context is {context}, the length the model was trained for.")
         return self._learned.context or context
 
+    def size_context(self, context: int) -> int:
+        """For all slots together."""
+        pool, self.flags = (
+            number_of(self.flags, "--ctx-size", -1),
+            without(self.flags, "--ctx-size"),
+        )
+        if pool >= 0 and is_unified(self.flags):
+            return self._learned.context or pool or context
+        return context * self._model.slots
+
     def place_layers(self) -> Literal["fit", "manual", "all"]:
         if self._learned.n_cpu_moe:
             self._replace("--n-cpu-moe", self._learned.n_cpu_moe)
-        margins = self._model.fit_target
+        margins = self._margins
         if extra := self._learned.extra_margin:
             margins = tuple(m + extra for m in margins or [memory.DEFAULT_FIT_TARGET])
         switch = find(self.flags, "--fit")
@@ -164,10 +205,10 @@ class _Planner:
         others = value_of(self.flags, "--spec-type")
         self._replace("--spec-type", f"{others},{spelling}" if others else spelling)
         self._replace("--spec-draft-n-max", length)
-        self._default("--spec-draft-p-min", DRAFT_THRESHOLD)
         self.notes.append(f"MTP drafts up to {length} tokens, as `--spec-type {spelling}`.")
-        if self._model.slots > 1:
-            self._drop("--kv-unified", "with MTP, slots that fill one shared context abort")
+        if self._model.slots > 1 and not self._binary.can.rolls_back_soundly:
+            reason = "with MTP, this build aborts when it is full; each slot gets its own context"
+            self._drop("--kv-unified", reason)
         return length
 
     def add_kind(self, context: int) -> None:
@@ -175,10 +216,13 @@ class _Planner:
             return
         self._default("--embeddings" if self._model.kind == "embedding" else "--reranking")
         header = self._header
+        is_decoder = header and header.get("attention.causal", True)
         # An encoder reads each input in one micro-batch. A decoder's would be gigabytes of logits.
-        batch = min(context, 2048 if header and header.get("attention.causal", True) else 8192)
-        self._default("--batch-size", batch)
-        self._default("--ubatch-size", batch)
+        batch = self._learned.ubatch or min(context, 2048 if is_decoder else 8192)
+        for name in ("--batch-size", "--ubatch-size"):
+            if header and not is_decoder and number_of(self.flags, name, batch) < batch:
+                self._drop(name, f"an input must fit one batch, so it is raised to {batch}")
+            self._default(name, batch)
         lacks_pooling = header and not header.get("pooling_type")
         if self._model.kind == "embedding" and lacks_pooling and self._default("--pooling", "mean"):
             self.notes.append("The file names no pooling, so embeddings are the mean of tokens.")

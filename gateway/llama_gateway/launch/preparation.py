@@ -8,8 +8,8 @@ from llama_gateway.catalog.profile import Profile
 from llama_gateway.config.settings import ModelSettings, Settings
 from llama_gateway.errors import ConfigError
 from llama_gateway.launch.binary import Binary, ask, inspect_binary
+from llama_gateway.launch.builds.finding import find_engine
 from llama_gateway.launch.hardware import Hardware, read_hardware
-from llama_gateway.launch.install import find_engine
 from llama_gateway.launch.learned import Learned, learned_path
 from llama_gateway.launch.plan import Plan, plan_launch
 from llama_gateway.state import read_record
@@ -30,21 +30,22 @@ class Facts:
         return plan_launch(self.model, self.profile, self.binary, self.hardware, learned)
 
 
-def load_binary(settings: Settings) -> Binary:
-    return inspect_binary(find_engine(settings.engine), settings.state_dir)
+def load_binary(settings: Settings, model: ModelSettings) -> Binary:
+    return inspect_binary(model.engine or find_engine(settings), settings.state_dir)
 
 
-def gather_facts(settings: Settings, model: ModelSettings, profile: Profile) -> Facts:
-    binary = load_binary(settings)
-    hardware = read_hardware(binary.path, model.env)
+def gather_facts(
+    settings: Settings, model: ModelSettings, profile: Profile, binary: Binary
+) -> Facts:
+    hardware = read_hardware(binary, model.env)
     file = learned_path(settings.state_dir, model, profile, binary, hardware)
     return Facts(model, profile, binary, hardware, file)
 
 
 def check_flags(settings: Settings) -> None:
     """Raise for a flag that the engine would refuse, before any model is fetched or loaded."""
-    binary = load_binary(settings)
     for name, model in settings.models.items():
+        binary = load_binary(settings, model)
         if not model.args:
             continue
         try:
@@ -56,6 +57,6 @@ def check_flags(settings: Settings) -> None:
 
 def check_values(plan: Plan, folder: Path) -> None:
     """The engine parses every flag that comes before --version."""
-    status, output = ask(plan.binary.path, *plan.argv[1:], "--version", folder=folder)
+    status, output = ask(plan.argv, "--version", folder=folder)
     if status and (complaint := re.search(r"^error.*", output, re.MULTILINE)):
         raise ConfigError(f"the engine refuses the flags: {complaint[0]}")

@@ -7,7 +7,7 @@ from llama_gateway.config.flags import find, number_of
 from llama_gateway.launch.failures import Cause, Failure
 from llama_gateway.launch.learned import Learned
 from llama_gateway.launch.memory import DEFAULT_FIT_TARGET, DEFAULT_UBATCH
-from llama_gateway.launch.plan import Plan
+from llama_gateway.launch.plan import Plan, base_margins
 
 RETRY_DELAYS = (5, 10, 20, 40, 80, 160, 300)
 _RESTART_DELAYS = (0.1, 0.5, 1, 2, 4, 8, 15)
@@ -17,6 +17,7 @@ _OUT_OF_OPTIONS = (
     "take a smaller quant."
 )
 _EXTRA_MARGINS = (512, 1024, 2048, 4096)
+_SMALLEST_EXPERT_CACHE = 512
 _SMALLEST_UBATCH = 128
 _SMALLEST_CONTEXT = 4096
 
@@ -54,7 +55,10 @@ def next_attempt(failure: Failure, plan: Plan, learned: Learned) -> Learned | No
     if failure.cause is Cause.MTP and plan.draft:
         step = "MTP is off.", {"mtp_off": True}
     elif failure.cause is Cause.OUT_OF_VRAM:
-        step = _move_off_gpu(plan, learned) or _shrink(plan)
+        move, halve = _move_off_gpu(plan, learned), _halve_expert_cache(plan)
+        # Fit would only fill what a smaller cache frees, as long as the cache itself fits.
+        cache_first = plan.placement == "manual" or plan.expert_cache_overflows
+        step = (halve or move if cache_first else move or halve) or _shrink(plan)
     elif failure.cause is Cause.OUT_OF_RAM:
         step = _shrink(plan)
     if not step:
@@ -68,7 +72,8 @@ def _move_off_gpu(plan: Plan, learned: Learned) -> _Step | None:
         extra = next((more for more in _EXTRA_MARGINS if more > learned.extra_margin), None)
         if not extra:
             return None
-        target = max(plan.model.fit_target, default=DEFAULT_FIT_TARGET) + extra
+        margins = base_margins(plan.model, plan.profile, plan.binary)
+        target = max(margins, default=DEFAULT_FIT_TARGET) + extra
         return f"The fit target is raised to {target} MiB.", {"extra_margin": extra}
     header = plan.profile.header
     if not header or not header.get("expert_count") or find(plan.flags, "--cpu-moe"):
@@ -80,6 +85,14 @@ def _move_off_gpu(plan: Plan, learned: Learned) -> _Step | None:
     raised = now - number_of(plan.model.args, "--n-cpu-moe", 0)
     blocks = min(now + max(raised, 2), header.blocks)
     return f"--n-cpu-moe is raised to {blocks}.", {"n_cpu_moe": blocks}
+
+
+def _halve_expert_cache(plan: Plan) -> _Step | None:
+    if (size := number_of(plan.flags, "--moe-cache-mib", 0)) <= 0:
+        return None
+    if size // 2 < _SMALLEST_EXPERT_CACHE:
+        return "The expert cache is off.", {"expert_cache": 0}
+    return f"The expert cache is lowered to {size // 2} MiB.", {"expert_cache": size // 2}
 
 
 def _shrink(plan: Plan) -> _Step | None:

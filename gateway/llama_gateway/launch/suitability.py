@@ -6,6 +6,7 @@ from llama_gateway.config.recipes import STARTER
 from llama_gateway.config.values import GIB
 from llama_gateway.launch.advice import size_text
 from llama_gateway.launch.hardware import Hardware
+from llama_gateway.launch.memory import DRAFT_MARGIN
 
 # Cards and RAM report a little less than their nominal size.
 _RAM_FOR_EXPERTS = 29 * GIB
@@ -19,7 +20,13 @@ class Choice(NamedTuple):
     fit_target: int | None = None
 
 
-def choose_recipe(hardware: Hardware, has_fit: bool, drives_display: bool | None) -> Choice:
+def choose_recipe(
+    hardware: Hardware,
+    has_fit: bool,
+    drives_display: bool | None,
+    *,
+    fit_counts_extras: bool = False,
+) -> Choice:
     cards = ", ".join(f"{d.description} ({size_text(d.total)})" for d in hardware.devices)
     reasons = [
         f"Found {cards or 'no GPU that the engine can use'}, and {size_text(hardware.ram)} of RAM."
@@ -29,12 +36,14 @@ def choose_recipe(hardware: Hardware, has_fit: bool, drives_display: bool | None
     reasons.append(why)
     if recipe in (STARTER, "qwen3.6-8gb", "qwen3.6-12gb-manual"):
         return Choice(recipe, reasons)
+    counted = DRAFT_MARGIN if fit_counts_extras else 0
+    for_display = _DISPLAY_MARGIN - counted
     if drives_display:
-        reasons.append(f"The card drives a display, so {_DISPLAY_MARGIN} MiB of it is left free.")
-        return Choice(recipe, reasons, _DISPLAY_MARGIN)
+        reasons.append(f"The card drives a display, so {for_display} MiB of it is left free.")
+        return Choice(recipe, reasons, for_display)
     if drives_display is None:
-        reasons.append(f"If the card drives a display, raise `fit_target` to {_DISPLAY_MARGIN}.")
-    return Choice(recipe, reasons, _RTX_3060_MARGIN if "RTX 3060" in cards else None)
+        reasons.append(f"If the card drives a display, set `fit_target` to {for_display}.")
+    return Choice(recipe, reasons, _RTX_3060_MARGIN - counted if "RTX 3060" in cards else None)
 
 
 def _by_memory(hardware: Hardware, has_fit: bool) -> tuple[str, str]:

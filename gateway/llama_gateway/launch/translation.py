@@ -11,7 +11,9 @@ from llama_gateway.launch.binary import Binary
 _TUNING = {
     *("--fit", "--fit-target", "--fit-ctx", "--cache-ram", "--cache-reuse", "--ctx-checkpoints"),
     *("--checkpoint-every-n-tokens", "--checkpoint-min-step", "--defrag-thold", "-dt"),
-    *("--cache-idle-slots", "--no-cache-idle-slots", "--kv-unified", "--no-kv-unified", "-no-kvu"),
+    *("--cache-idle-slots", "--no-cache-idle-slots", "--kv-unified", "--no-kv-unified"),
+    *("--moe-cache-mib", "--moe-cache-cpu-share", "--spec-draft-sampling", "--kv-unified-per-slot"),
+    *("--spec-draft-n-ubatch", "--no-reasoning-preserve"),
     *("--spec-draft-n-max", "--spec-draft-n-min", "--spec-draft-p-min", "--spec-draft-p-split"),
     *("--cache-type-k-draft", "--cache-type-v-draft", "--spec-type", "--spec-default"),
     *("--mmap", "--no-mmap", "--mlock", "--direct-io", "--no-direct-io", "--no-host"),
@@ -20,6 +22,8 @@ _TUNING = {
     *("--sse-ping-interval", "--cors-origins", "--jinja", "--cont-batching", "-cb"),
 }
 _CHECKPOINT_SPACING = ("--checkpoint-every-n-tokens", "--checkpoint-min-step")
+# Where -1 used to mean the whole context.
+_SPANS = ("--repeat-last-n", "--dry-penalty-last-n", "--checkpoint-min-step")
 _LOADING = ("--mmap", "--no-mmap", "--mlock", "--direct-io", "--no-direct-io")
 _LOAD_MODES = {
     "auto": (),
@@ -31,12 +35,12 @@ _LOAD_MODES = {
 }
 
 
-def translate(flags: Sequence[Flag], binary: Binary, notes: list[str]) -> list[Flag]:
+def translate(flags: Sequence[Flag], binary: Binary, context: int, notes: list[str]) -> list[Flag]:
     """The flags as this build takes them. Each change adds to `notes`."""
     translated = []
     for flag in _translate_loading(list(flags), binary, notes):
         if new := _respell(flag, binary):
-            new = _translate_value(new, binary)
+            new = _translate_value(new, binary, context)
             _check_values(new, binary)
             if new != flag:
                 notes.append(f"`{flag}` became `{new}`, which is how this build spells it.")
@@ -60,7 +64,9 @@ def _respell(flag: Flag, binary: Binary) -> Flag | None:
     return None
 
 
-def _translate_value(flag: Flag, binary: Binary) -> Flag:
+def _translate_value(flag: Flag, binary: Binary, context: int) -> Flag:
+    if flag.name in _SPANS and flag.value == "-1" and not binary.mentions(flag.name, "-1"):
+        return Flag.of(flag.spelling, context)
     if flag.name == "--n-gpu-layers" and not binary.mentions(flag.name, "all"):
         number = {"all": "999", "auto": "-1"}.get(flag.value)
         return Flag.of(flag.spelling, number) if number else flag

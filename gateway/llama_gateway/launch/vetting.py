@@ -6,19 +6,23 @@ from llama_gateway.config.settings import ModelSettings, Settings
 from llama_gateway.config.source import HubFile
 from llama_gateway.errors import ConfigError, SetupError
 from llama_gateway.launch.architectures import architecture_problem
-from llama_gateway.launch.preparation import gather_facts
+from llama_gateway.launch.preparation import gather_facts, load_binary
 
 
 def check_changed_models(running: Settings, settings: Settings) -> None:
     """A file that was missing already does not hold up a change to something else."""
     for name, model in settings.models.items():
         before = running.models.get(name)
-        if before and (before.model, before.mmproj) == (model.model, model.mmproj):
+        if before and _files(before) == _files(model):
             continue
         try:
             _check(model, settings)
         except SetupError as error:
             raise ConfigError(f"{settings.locate('models', name, 'model')}: {error}") from error
+
+
+def _files(model: ModelSettings) -> object:
+    return model.model, model.mmproj, model.engine
 
 
 def _check(model: ModelSettings, settings: Settings) -> None:
@@ -27,6 +31,7 @@ def _check(model: ModelSettings, settings: Settings) -> None:
             continue
         if not hub.find_cached(source, projector=projector):
             hub.find_remote(source, projector=projector)
-    facts = gather_facts(settings, model, resolve_profile(model, settings.folder, download=False))
+    profile = resolve_profile(model, settings.folder, download=False)
+    facts = gather_facts(settings, model, profile, load_binary(settings, model))
     if problem := architecture_problem(facts.plan(facts.remembered())):
         raise SetupError(problem)

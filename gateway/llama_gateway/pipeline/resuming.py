@@ -1,6 +1,7 @@
 """When a chat reply can be cut and carried on, and the request that carries it on."""
 
 import time
+from functools import cached_property
 
 from llama_gateway.config.flags import find, number_of, value_of
 from llama_gateway.engine.instance import Instance
@@ -19,11 +20,12 @@ _STATEFUL_FLAGS = (
     "--mirostat",
 )
 _FEWEST_TOKENS_PER_RUN = 8
+_CALL_TAG = "<tool_call>"
 
 
 class Resumer:
     def __init__(self, shaped: Shaped, transcript: Transcript, plan: Plan) -> None:
-        self._transcript = transcript
+        self._transcript, self._shaped = transcript, shaped
         self._thinking, self._limit = shaped.thinking, shaped.limit
         self._prefill = shaped.prefill or {}
         self._is_stateless = _is_stateless(shaped, plan)
@@ -32,6 +34,10 @@ class Resumer:
         """How far the prefill got before a pause; None until there has been one."""
         self._run_began = self._protected_until = 0.0
         self._was_paused = False
+
+    @cached_property
+    def _turns(self) -> int:
+        return self._shaped.turns
 
     async def begin_run(self, instance: Instance) -> None:
         if self._was_paused:
@@ -49,6 +55,8 @@ class Resumer:
             return False
         if not transcript.has_output:
             return True
+        if "tools" in self._shaped.options and _CALL_TAG in "".join(self._so_far()):
+            return False  # As a prefill, it would be held to the grammar of a call.
         if self._inline_end:
             thought, answer = self._so_far()
             # Between the two, a prefill would open the thought again.
@@ -68,7 +76,8 @@ class Resumer:
         progress = transcript.progress
         if not progress or not plan.need or self.is_complete() or not self.can_continue(instance):
             return False
-        if plan.need.sequence_bytes(progress["total"] + transcript.run_tokens) > plan.cache_bytes:
+        tokens = progress["total"] + transcript.run_tokens
+        if plan.need.sequence_bytes(tokens, self._turns) > plan.cache_bytes:
             return False  # All of it would be read again.
         if transcript.run_tokens:
             return self._furthest_read is None or self._has_had_its_turn()

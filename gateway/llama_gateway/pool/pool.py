@@ -1,7 +1,8 @@
 """The models of a running gateway: leasing, loading and unloading them, and changing the set."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 from llama_gateway.config.settings import Settings
@@ -73,6 +74,21 @@ class Pool:
         self._dispatcher.decide()
         if in_memory.scheduled.must_unload:
             await in_memory.supervisor.next_stop()
+
+    @asynccontextmanager
+    async def vacated(self) -> AsyncIterator[Host]:
+        """The machine to oneself, once running requests have ended. Others wait in the queue."""
+        were_loaded = [model.name for model in self.models if model.scheduled.is_resident]
+        self._scheduler.suspended(True)
+        try:
+            self._dispatcher.decide()
+            await asyncio.gather(*(model.supervisor.next_stop() for model in self.models))
+            yield self._host
+        finally:
+            self._scheduler.suspended(False)
+            for name in self.settings.models.keys() & were_loaded:
+                self._preload(self.models[name])
+            self._dispatcher.decide()
 
     def reconfigure(self, settings: Settings) -> None:
         """A changed launch restarts under its queue. Only other weights make another model."""

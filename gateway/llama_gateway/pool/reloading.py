@@ -1,4 +1,4 @@
-"""Applies the config again when its file changes, or on request."""
+"""Applies the config again when its file or the chosen engine changes, or on request."""
 
 import asyncio
 import logging
@@ -9,6 +9,7 @@ from typing import NoReturn
 from llama_gateway.config.loading import ConfigSource
 from llama_gateway.config.settings import Settings
 from llama_gateway.errors import GatewayError
+from llama_gateway.launch.builds.store import chosen_name, with_chosen_engine
 from llama_gateway.launch.preparation import check_flags
 from llama_gateway.launch.vetting import check_changed_models
 from llama_gateway.pool.pool import Pool
@@ -26,7 +27,7 @@ class Reloader:
         self.error: str | None = None
         """Why the last reload was refused."""
         self._source, self._pool = source, pool
-        self._requested = asyncio.Event()
+        self._requested, self._turn = asyncio.Event(), asyncio.Lock()
         self._applied = self._identity()
 
     def request(self) -> None:
@@ -43,14 +44,19 @@ class Reloader:
             # A file that changed since the last look may still be half written.
             if self._requested.is_set() or before == seen != self._applied:
                 self._requested.clear()
-                self._applied = seen
-                with surviving("Reloading the config"):
-                    await self._reload()
+                await self.reload()
 
-    def _identity(self) -> str | None:
+    async def reload(self) -> None:
+        async with self._turn:
+            self._applied = self._identity()
+            with surviving("Reloading the config"):
+                await self._reload()
+
+    def _identity(self) -> tuple[str | None, str | None]:
+        file = None
         with suppress(OSError):
-            return file_identity(self._source.file) if self._source.file else None
-        return None
+            file = file_identity(self._source.file) if self._source.file else None
+        return file, chosen_name()
 
     async def _reload(self) -> None:
         try:
@@ -73,6 +79,7 @@ class Reloader:
             # Checked again for the address that stays open, which may need its keys.
             settings = replace(self._source, listen=str(running.listen)).load()
             settings = settings.model_copy(update={"state_dir": running.state_dir})
+        settings = with_chosen_engine(settings)
         check_flags(settings)
         check_changed_models(running, settings)
         return settings

@@ -87,9 +87,13 @@ class Monitor:
         """One of the engine's own read-only routes."""
         model = self._pool.models.in_memory(resolve_target(name, self._pool.settings, None).model)
         if instance := model.supervisor.serving:
-            with suppress(EngineLost, ApiError, TimeoutError):
+            try:
                 async with asyncio.timeout(_PEEK_WAIT):
                     return await look(instance.client)
+            except (EngineLost, ApiError, TimeoutError) as error:
+                if isinstance(error, ApiError) and error.code == "not_supported":
+                    problem = "This route is switched off, by `--no-slots` in the model's `args`."
+                    raise ApiError(problem, status=501, code=error.code) from error
         problem = f"{model.name} is not ready; it is {model.state}."
         raise Unavailable(problem, code="model_not_ready")
 
@@ -142,6 +146,8 @@ class Monitor:
             "last_error": newest.files.error or supervisor.last_error,
             "notes": plan.notes if plan else [],
             "warnings": [*blockers(plan), *warnings(plan)] if plan else [],
+            "device": plan.device if plan else None,
+            "engine": plan.binary.build if plan else None,
             "kind": newest.keys.kind,
             "modes": newest.keys.mode_names,
             "context": newest.supervisor.context,

@@ -36,6 +36,11 @@ class Scheduler:
         self, models: Callable[[], Sequence[ScheduledModel]], max_loaded: Callable[[], int]
     ) -> None:
         self._models, self._max_loaded = models, max_loaded
+        self._is_suspended = False
+
+    def suspended(self, is_suspended: bool) -> None:
+        """While it is, every model leaves and none is loaded."""
+        self._is_suspended = is_suspended
 
     def submitted(self, model: ScheduledModel, request: SlotRequest) -> None:
         model.queue.waiting.append(request)
@@ -69,13 +74,13 @@ class Scheduler:
 
     def decide(self, now: float) -> list[Decision]:
         models, max_loaded = self._models(), self._max_loaded()
-        loads, kept_out = _load_what_fits(models, max_loaded, now)
+        loads, kept_out = _load_what_fits(() if self._is_suspended else models, max_loaded, now)
         decisions: list[Decision] = [*loads]
         victim = choose_victim(kept_out, models, max_loaded, now)
         for model in models:
             if not model.is_resident:
                 continue
-            closing = model is victim or _should_leave(model, now)
+            closing = self._is_suspended or model is victim or _should_leave(model, now)
             if closing and not model.queue.begun:
                 model.residency = Residency.LEAVING
                 decisions.append(Unload(model))

@@ -1,6 +1,6 @@
 """The token limit, and the share of it that thinking may take."""
 
-from llama_gateway.config.flags import number_of
+from llama_gateway.config.flags import find, number_of
 from llama_gateway.config.settings import Alias, ModelSettings
 from llama_gateway.dialects.fields import as_whole
 from llama_gateway.dialects.wire import Json
@@ -33,7 +33,7 @@ def apply_limit(
     if alias.max_tokens and (limit is None or limit > alias.max_tokens):
         limit = alias.max_tokens
         draft.adjustments["limit-from-alias"] = f"The alias allows {limit} tokens."
-    if limit is not None and limit > context:
+    if limit is not None and limit > context and not find(model.args, "--context-shift"):
         limit = context
         draft.adjustments["limit-clamped"] = f"The context holds only {context} tokens."
     if limit is None and (default := number_of(model.args, "--n-predict", -1)) > 0:
@@ -48,9 +48,11 @@ def budget_within(tokens: int) -> int:
 
 
 def apply_budget(draft: Draft, model: ModelSettings) -> None:
+    asked = dict(draft.body)
+    draft.body.pop("reasoning_budget_tokens", None)  # Newer builds would obey it before ours.
     if not draft.thinking:
         return
-    spelled = (as_whole(dig(draft.body, *path), ".".join(path)) for path in _BUDGET_SPELLINGS)
+    spelled = (as_whole(dig(asked, *path), ".".join(path)) for path in _BUDGET_SPELLINGS)
     if (own := next((budget for budget in spelled if budget is not None), None)) is not None:
         draft.has_own_budget = True
         if (budget := own or 1) != draft.body.get(BUDGET_FIELD):

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from llama_gateway.config.pasted import MODEL_NAME
 from llama_gateway.config.settings import Alias, Kind, Settings
 from llama_gateway.errors import InvalidRequest, NotFound
 
 _NO_ALIAS = Alias()
+_PASTED_ALIAS = Alias(model=MODEL_NAME)
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,8 @@ class Target:
 
 
 def all_targets(settings: Settings) -> list[Target]:
-    names = [*settings.models, *settings.aliases]
+    names = [*(_shown_name(name, settings) for name in settings.models)]
+    names += [*settings.models, *settings.aliases]
     names += [f"{name}:{mode}" for name, m in settings.models.items() for mode in m.mode_names]
     return [target for name in dict.fromkeys(names) if (target := find_target(name, settings))]
 
@@ -63,7 +66,13 @@ def resolve_target(name: object, settings: Settings, kind: Kind | None) -> Targe
         return Target(name or settings.main_model, settings.main_model, is_stand_in=bool(name))
     if not (default := settings.default_model(kind)):
         raise InvalidRequest(_remedy(settings, kind), param="model")
-    return Target(name or default, default, is_stand_in=bool(name))
+    return Target(name or _shown_name(default, settings), default, is_stand_in=bool(name))
+
+
+def _shown_name(model: str, settings: Settings) -> str:
+    """A pasted model goes by its `--alias`, as it would on the engine."""
+    aliases = settings.aliases.items() if model == MODEL_NAME else ()
+    return next((name for name, alias in aliases if alias == _PASTED_ALIAS), model)
 
 
 def _remedy(settings: Settings, kind: Kind) -> str:

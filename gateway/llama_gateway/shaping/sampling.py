@@ -43,6 +43,14 @@ def apply_sampling(
         draft.sources.update(dict.fromkeys(values, source))
 
 
+def spell_out_spans(draft: Draft, context: int) -> None:
+    """Newer builds refuse -1 for the whole context, and all take its length."""
+    for key in ("repeat_last_n", "dry_penalty_last_n"):
+        if draft.body.get(key) == -1:
+            draft.body[key] = context
+            draft.adjustments["penalty-span"] = "A span of -1 became the context's length."
+
+
 def apply_template_kwargs(
     draft: Draft, target: Target, model: ModelSettings, family: Family
 ) -> None:

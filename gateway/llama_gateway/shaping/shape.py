@@ -15,7 +15,7 @@ from llama_gateway.shaping.limits import apply_budget, apply_limit, count_result
 from llama_gateway.shaping.messages import media_parts
 from llama_gateway.shaping.names import Target
 from llama_gateway.shaping.prompts import keep_reasoning_out, translate_fim
-from llama_gateway.shaping.sampling import apply_sampling, apply_template_kwargs
+from llama_gateway.shaping.sampling import apply_sampling, apply_template_kwargs, spell_out_spans
 from llama_gateway.shaping.shaped import PROMPT_FIELDS, Shaped
 from llama_gateway.shaping.thinking import choose_mode
 from llama_gateway.shaping.tools import repair_response_format, repair_tools
@@ -41,6 +41,7 @@ def shape(
     else:
         _shape_prompt(draft, dialect, target, profile)
     apply_sampling(draft, target, model, profile.family, penalties=dialect.form is Form.CHAT)
+    spell_out_spans(draft, context)
     return _freeze(draft, dialect.form)
 
 

@@ -44,6 +44,11 @@ class Shaped:
         return max(self.choices * self.prompts, 1)
 
     @property
+    def turns(self) -> int:
+        """Roughly how many requests its conversation has taken."""
+        return self.prompt.count(b'"role":"assistant"') + 1
+
+    @property
     def request(self) -> Json:
         """To be sent. The prompt stays encoded."""
         return {PROMPT_FIELDS[self.form]: orjson.Fragment(self.prompt), **self.options}

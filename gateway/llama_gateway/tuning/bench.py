@@ -1,4 +1,4 @@
-"""Times the nine tasks against any OpenAI-compatible server."""
+"""Times the tasks against any OpenAI-compatible server."""
 
 import secrets
 import statistics

@@ -44,12 +44,14 @@ Measure = Callable[[Candidate, Trial | None], Awaitable[Trial]]
 class Search:
     """Its fields hold the results so far at every moment, so it can be cancelled."""
 
-    def __init__(self, start: Candidate, measure: Measure, prefill_tokens: int) -> None:
+    def __init__(
+        self, start: Candidate, measure: Measure, prefill_tokens: int, cache_room: int = 0
+    ) -> None:
         self.start = self.best = start
         self.trials: list[Trial] = []
         self.gain: float | None = None
         self.verdict = "Stopped before a gain could be confirmed, so the starting point stands."
-        self._measure, self._prefill_tokens = measure, prefill_tokens
+        self._measure, self._bounds = measure, (prefill_tokens, cache_room)
 
     async def run(self, deadline: float) -> None:
         began = time.monotonic()
@@ -68,7 +70,7 @@ class Search:
     async def _climb(self, leader: Trial, deadline: float) -> Trial:
         """One knob at a time, each way until it gets clearly worse."""
         for knob in self.start:
-            for values in directions(knob, leader.settings, self._prefill_tokens):
+            for values in directions(knob, leader.settings, *self._bounds):
                 for value in values:
                     if time.monotonic() > deadline:
                         return leader

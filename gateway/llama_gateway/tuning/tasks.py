@@ -1,4 +1,4 @@
-"""Nine prompts whose answers differ in how well they can be drafted."""
+"""Prompts whose answers differ in how well they can be drafted."""
 
 MAX_TOKENS = 192
 
@@ -69,6 +69,11 @@ TASKS = {
         "all three open, how long does the empty tank take to fill? Work step by step."
     ),
     "review": f"Review this code. List each bug, and show its fix.\n```python{_UNDER_REVIEW}```",
+    # Most of an agent's output copies its input, which is where n-gram drafts gain.
+    "rewrite": (
+        "Rename `items` to `stock` in this file, and change nothing else. Answer with the whole "
+        f"file, and no explanation.\n```python{_UNDER_REVIEW}```"
+    ),
 }
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 import psutil
@@ -13,18 +13,17 @@ from llama_gateway.config.settings import Settings
 from llama_gateway.dialects.base import Form
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.host import Host
-from llama_gateway.engine.instance import Instance, Owner
-from llama_gateway.errors import ApiError, EngineLost, GatewayError
+from llama_gateway.engine.instance import Instance
+from llama_gateway.engine.probe import probe_facts
+from llama_gateway.engine.trial import find_working, launch
+from llama_gateway.errors import ApiError, EngineLost
 from llama_gateway.launch.learned import Learned
-from llama_gateway.launch.plan import Plan
-from llama_gateway.launch.preparation import gather_facts
-from llama_gateway.launch.recovery import next_attempt
 from llama_gateway.tuning import knobs
 from llama_gateway.tuning.knobs import Candidate
 from llama_gateway.tuning.search import Search, Trial
 from llama_gateway.tuning.tasks import MAX_TOKENS, TASKS, filler
 
-_TASKS = ("python", "creative", "maths")
+_TASKS = ("python", "creative", "maths", "rewrite")
 _FAR_BEHIND = 0.8
 log = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ class Tuner:
         self.search: Search | None = None
         self.configured: Candidate = {}
         """The knobs as the file has them, which remembered steps may have moved."""
-        self._facts = gather_facts(settings, model, profile)
+        self._facts = probe_facts(settings, model, profile)
         self._folder = settings.folder
         self._learned = self._facts.remembered()
         self._prefill_tokens = 2048 if self._facts.hardware.devices else 512
@@ -52,33 +51,27 @@ class Tuner:
         deadline = time.monotonic() + budget
         with suppress(TimeoutError):
             async with asyncio.timeout(budget):
-                plan = await self._working_plan()
+                # This launch also brings the file into the page cache.
+                self._learned = await find_working(Host(), self._facts, self._folder)
+                plan = self._facts.plan(self._learned)
                 drafting = replace(self._facts, model=knobs.apply(plan.model, {"mtp": 2}))
                 can_draft = bool(drafting.plan(self._learned).draft)
                 self.configured = knobs.starting_point(self._facts.plan(Learned()), can_draft)
                 start = knobs.starting_point(plan, can_draft)
-                self.search = Search(start, self._measure, self._prefill_tokens)
+                self.search = Search(
+                    start, self._measure, self._prefill_tokens, plan.expert_cache_room
+                )
                 await self.search.run(deadline)
 
     def changes(self, candidate: Candidate) -> Candidate:
         return {k: value for k, value in candidate.items() if value != self.configured.get(k)}
 
-    async def _working_plan(self) -> Plan:
-        """Recover as `serve` would. This launch also brings the file into the page cache."""
-        while True:
-            async with self._launch(plan := self._facts.plan(self._learned)) as instance:
-                failure = await instance.prove()
-            if not failure:
-                return plan
-            if not (better := next_attempt(failure, plan, self._learned)):
-                raise GatewayError(f"The model does not start as it is configured. {failure}")
-            self._learned = better
-
     async def _measure(self, candidate: Candidate, rival: Trial | None) -> Trial:
         model = knobs.apply(self._facts.model, self.changes(candidate))
         kept = Learned(context=self._learned.context)
         trial = Trial(candidate)
-        async with self._launch(replace(self._facts, model=model).plan(kept)) as instance:
+        plan = replace(self._facts, model=model).plan(kept)
+        async with launch(Host(), plan, self._folder) as instance:
             try:
                 if failure := await instance.prove():
                     trial.error = failure.summary
@@ -107,6 +100,8 @@ class Tuner:
             request: Json = {
                 "messages": [{"role": "user", "content": TASKS[task]}],
                 "n_predict": MAX_TOKENS,
+                # A thought would stand in the way of the copying.
+                "chat_template_kwargs": {"enable_thinking": task != "rewrite"},
             }
             reply = await instance.client.complete(Form.CHAT, request | fixed)
             trial.speeds.append(reply["timings"]["predicted_per_second"])
@@ -118,7 +113,3 @@ class Tuner:
         request = {"prompt": tokens, "n_predict": 2, **fixed}
         reply = await instance.client.complete(Form.NATIVE, request)
         trial.prefill_tokens_per_second = reply["timings"]["prompt_per_second"]
-
-    def _launch(self, plan: Plan) -> AbstractAsyncContextManager[Instance]:
-        owner = Owner(lambda: plan.model.stall_timeout)
-        return Instance(Host(), plan, self._folder, owner).running()

@@ -5,6 +5,8 @@ to a stale snapshot, and answers from the state of an earlier conversation.
 
 The cache holds all but the last token generated. So a match follows a run that ended at its first
 token, or a cut after which the engine made exactly one more.
+
+The probe sends one prompt twice, and sees how much of it is read again.
 """
 
 from collections.abc import Callable, Iterator
@@ -27,7 +29,8 @@ class ExactMatches:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.applies = bool(plan.profile.header and plan.profile.header.is_recurrent)
+        is_recurrent = bool(plan.profile.header and plan.profile.header.is_recurrent)
+        self.applies = is_recurrent and not plan.binary.can.rolls_back_soundly
         self._marks: dict[str, None] = {}
         """Oldest first."""
         self._last_reply_length = 0

@@ -15,6 +15,8 @@ def applies(plan: Plan) -> bool:
     header = plan.profile.header
     if plan.model.kind != "embedding" or not header or not header.is_recurrent:
         return False
+    if plan.binary.can.repeats_embeddings:
+        return False
     pooling = value_of(plan.flags, "--pooling")
     return pooling == "last" if pooling else header.get("pooling_type") == _POOLING_LAST
 

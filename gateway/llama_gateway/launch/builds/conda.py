@@ -1,4 +1,4 @@
-"""Finding llama-server, or installing conda-forge's build of it."""
+"""conda-forge's builds of llama.cpp."""
 
 import asyncio
 import logging
@@ -10,7 +10,13 @@ from pathlib import Path
 
 from llama_gateway.catalog.hub import require_space
 from llama_gateway.errors import SetupError
-from llama_gateway.launch.hardware import gpu_vendors
+from llama_gateway.launch.builds.store import (
+    COMPLETE,
+    Build,
+    backend_in,
+    builds_folder,
+    find_build,
+)
 from llama_gateway.state import cache_dir
 
 # Packages unpack to about this many times their size, and are cached beside the result.
@@ -18,31 +24,21 @@ _UNPACKED = 6
 log = logging.getLogger(__name__)
 
 
-def find_engine(configured: Path | None) -> Path:
-    """The configured engine, else the one on PATH, else one in the user's cache. It blocks."""
-    if configured:
-        return configured
-    if on_path := shutil.which("llama-server"):
-        return Path(on_path).absolute()
-    backends = backend_preferences(gpu_vendors())
-    specs = [f"llama.cpp * {backend}*" for backend in backends]
-    return install_engine(specs, cache_dir() / "engines" / backends[0])
-
-
-def backend_preferences(vendors: Sequence[str]) -> list[str]:
-    """Kinds of build, best first. The solver takes the newest one that the driver can run."""
-    if sys.platform == "darwin":
-        return ["mps", "cpu"]
-    if "NVIDIA" in vendors:
-        return ["cuda", "vulkan", "cpu"]
-    return ["vulkan", "cpu"] if vendors else ["cpu"]
+def install_newest(specs: Sequence[str]) -> Build:
+    """Of the first spec that has one for this machine."""
+    version, kind = _run_solver(specs, "")
+    name, backend = f"b{version}-conda-{backend_in(kind)}", backend_in(kind)
+    if build := find_build(name):
+        return build
+    exact = f"llama.cpp =={version} {kind}"
+    return Build(name, install_engine([exact], builds_folder() / name), backend)
 
 
 def install_engine(specs: Sequence[str], prefix: Path) -> Path:
     from filelock import FileLock
 
     program = "Library/bin/llama-server.exe" if sys.platform == "win32" else "bin/llama-server"
-    complete = prefix / ".complete"
+    complete = prefix / COMPLETE
     if complete.exists():
         return prefix / program
     try:
@@ -51,26 +47,27 @@ def install_engine(specs: Sequence[str], prefix: Path) -> Path:
             if not complete.exists():
                 shutil.rmtree(prefix, ignore_errors=True)  # What an interrupted install left.
                 log.info("Installing llama.cpp from conda-forge into %s", prefix)
-                _run_installer(specs, prefix)
+                _run_solver(specs, str(prefix))
                 complete.touch()
     except OSError as error:
         raise SetupError(f"Cannot install the engine in {prefix}: {error.strerror}.") from None
     return prefix / program
 
 
-def _run_installer(specs: Sequence[str], prefix: Path) -> None:
+def _run_solver(specs: Sequence[str], prefix: str) -> list[str]:
+    """The version and build that it chose. With no `prefix`, nothing is installed."""
     # In a process of its own, so that the solver's memory is given back.
-    command = [sys.executable, "-P", "-m", __name__, str(prefix), *specs]
+    command = [sys.executable, "-P", "-m", __name__, prefix, *specs]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
-    if not result.stdout.startswith("Installed"):
+    if not result.stdout.startswith("Chose "):
         raise SetupError(
             f"Cannot install llama.cpp from conda-forge: {result.stdout.strip() or 'interrupted'}\n"
             "Check the network, or install llama-server yourself and set `engine` to its path."
         )
-    log.info("%s", result.stdout.strip())
+    return result.stdout.split()[1:3]
 
 
-async def _install(prefix: Path, specs: Sequence[str]) -> str:
+async def _install(prefix: str, specs: Sequence[str]) -> str:
     import rattler
     from rattler.exceptions import SolverError
 
@@ -86,14 +83,16 @@ async def _install(prefix: Path, specs: Sequence[str]) -> str:
             continue
     else:
         raise SetupError("it has no build for this machine")
-    require_space(prefix, _UNPACKED * sum(r.size or 0 for r in records), "set XDG_CACHE_HOME")
-    await rattler.install(records, prefix, cache_dir=cache_dir() / "conda" / "packages")
+    if prefix:
+        size = _UNPACKED * sum(record.size or 0 for record in records)
+        require_space(Path(prefix), size, "set XDG_CACHE_HOME")
+        await rattler.install(records, prefix, cache_dir=cache_dir() / "conda" / "packages")
     engine = next(record for record in records if record.name.normalized == "llama.cpp")
-    return f"Installed llama.cpp {engine.version} ({engine.build})"
+    return f"Chose {engine.version} {engine.build}"
 
 
 if __name__ == "__main__":
     try:
-        print(asyncio.run(_install(Path(sys.argv[1]), sys.argv[2:])), flush=True)
+        print(asyncio.run(_install(sys.argv[1], sys.argv[2:])), flush=True)
     except (Exception, KeyboardInterrupt) as failure:
         print(failure, flush=True)

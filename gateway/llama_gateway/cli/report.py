@@ -4,10 +4,11 @@ from typing import Any
 
 from llama_gateway.catalog.profile import resolve_profile
 from llama_gateway.config.settings import Settings
+from llama_gateway.engine.probe import probe_facts
 from llama_gateway.errors import ConfigError, GatewayError
 from llama_gateway.launch.advice import blockers, warnings
 from llama_gateway.launch.architectures import architecture_problem
-from llama_gateway.launch.preparation import check_values, gather_facts
+from llama_gateway.launch.preparation import check_values
 
 
 def report_on(name: str, settings: Settings) -> dict[str, Any]:
@@ -15,7 +16,7 @@ def report_on(name: str, settings: Settings) -> dict[str, Any]:
     model = settings.models[name]
     try:
         profile = resolve_profile(model, settings.folder, download=False)
-        facts = gather_facts(settings, model, profile)
+        facts = probe_facts(settings, model, profile)
         plan = facts.plan(facts.remembered())
         report |= {"argv": plan.argv, "notes": list(plan.notes), "warnings": warnings(plan)}
         report["errors"] = [*blockers(plan), *filter(None, [architecture_problem(plan)])]

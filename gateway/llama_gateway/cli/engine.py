@@ -1,0 +1,142 @@
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from llama_gateway.cli import options
+from llama_gateway.errors import GatewayError, ReleasesUnavailable, SetupError
+
+if TYPE_CHECKING:
+    from llama_gateway.cli.remote import Remote
+    from llama_gateway.config.settings import Settings
+    from llama_gateway.launch.builds.store import Build
+
+app = typer.Typer(help="Install, update and choose llama.cpp.", no_args_is_help=True)
+
+
+@app.command("list")
+def list_builds(config: options.Config = None, as_json: options.Json = False) -> None:
+    """Show the builds that the gateway has installed."""
+    from llama_gateway.cli.tables import print_table
+    from llama_gateway.launch.builds.finding import present_engine
+    from llama_gateway.launch.builds.store import active_build, installed
+
+    in_use, active = present_engine(_settings(config)), active_build()
+    rows = [
+        vars(build) | {"path": str(build.path), "active": build == active} for build in installed()
+    ]
+    if as_json:
+        print(json.dumps({"engines": rows}, indent=2))
+        return
+    if rows:
+        print_table([row | {"active": "yes" if row["active"] else ""} for row in rows])
+    print(f"In use: {in_use or 'none. The first start installs one.'}")
+
+
+@app.command()
+def install(
+    source: Annotated[str | None, typer.Argument(metavar="[TAG|ARCHIVE]")] = None,
+    backend: Annotated[str | None, typer.Option(help="cuda, vulkan, rocm, metal or cpu.")] = None,
+    config: options.Config = None,
+) -> None:
+    """Install a build, by default the latest that suits this machine, and make it active."""
+    from llama_gateway.launch.builds import store
+    from llama_gateway.launch.builds.install import install_archive
+
+    settings, backend = _settings(config), backend and backend.lower()
+    with store.installing():
+        if source and (archive := Path(source).expanduser()).is_file():
+            build = install_archive(archive, backend, settings.state_dir)
+        elif source and (archive.name != source or source.endswith((".gz", ".tgz", ".zip"))):
+            raise SetupError(f"There is no file {source}. Give an archive's path, or a tag.")
+        else:
+            build = store.find_build(source) or _download(settings, source, backend)
+        store.activate(build)
+    _tell_active(settings, build)
+
+
+@app.command()
+def update(
+    url: options.Url = None, api_key: options.ApiKey = None, config: options.Config = None
+) -> None:
+    """Install the latest build, and keep it only if the default model generates on it."""
+    from llama_gateway.cli.remote import Remote
+    from llama_gateway.launch.builds import store
+    from llama_gateway.launch.builds.install import discard
+
+    settings = _settings(config)
+    with store.installing():
+        active, before = store.active_build(), store.installed()
+        was_chosen = active and store.chosen_name() and not active.is_from_conda
+        build = _download(settings, None, None, like=active if was_chosen else None)
+        if build == active and store.chosen_name():
+            print(f"{build.name} is the latest already.")
+            return
+        print(f"Trying {settings.main_model} on {build.name}. Running replies finish first.")
+        if problem := _try(settings, build, Remote.find(url, api_key, config, admin=True)):
+            if build not in before:
+                discard(build)
+            raise GatewayError(f"{build.name} is not kept, and nothing has changed. {problem}")
+    _tell_active(settings, build)
+
+
+@app.command()
+def rollback(config: options.Config = None) -> None:
+    """Go back to the build that was active before."""
+    from llama_gateway.launch.builds import store
+    from llama_gateway.launch.builds.finding import engine_on_path, present_engine
+
+    settings = _settings(config)
+    with store.installing():
+        store.roll_back(has_own_engine=bool(engine_on_path(settings.state_dir)))
+    print(f"In use: {present_engine(settings)}")
+
+
+def _settings(config: str | None) -> "Settings":
+    from llama_gateway.config.loading import ConfigSource
+    from llama_gateway.telemetry.logs import configure_logging
+
+    configure_logging("text")
+    return ConfigSource.choose(config).load()
+
+
+def _download(
+    settings: "Settings", tag: str | None, backend: str | None, like: "Build | None" = None
+) -> "Build":
+    """conda-forge's slower build never takes the place of a faster one."""
+    from llama_gateway.launch.builds.finding import engine_on_path
+    from llama_gateway.launch.builds.install import install_fallback, install_release
+    from llama_gateway.launch.builds.store import active_build
+
+    try:
+        # A user who chose Vulkan or ROCm keeps it; CUDA and the CPU are chosen anew.
+        kept = like.backend if like and like.backend in ("vulkan", "rocm", "sycl") else None
+        return install_release(settings, tag, backend or kept)
+    except ReleasesUnavailable as error:
+        active = active_build()
+        if tag or (not active.is_from_conda if active else engine_on_path(settings.state_dir)):
+            raise
+        return install_fallback(error, backend)
+
+
+def _try(settings: "Settings", build: "Build", gateway: "Remote") -> str | None:
+    import asyncio
+
+    from llama_gateway.engine.host import Host
+    from llama_gateway.engine.trial import prove_build
+    from llama_gateway.launch.builds.store import activate
+
+    if gateway.is_gateway():
+        problem: str | None = gateway.ask(f"/admin/engines/{build.name}/try", {}, wait=None)[
+            "problem"
+        ]
+    elif not (problem := asyncio.run(prove_build(Host(), settings, build.path))):
+        activate(build)
+    return problem
+
+
+def _tell_active(settings: "Settings", build: "Build") -> None:
+    print(f"{build.name} is active: {build.path}")
+    if settings.engine:
+        print(f"But {settings.locate('engine')} names another, which wins. Remove it to use this.")

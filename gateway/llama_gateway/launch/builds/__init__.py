@@ -1,0 +1,1 @@
+"""Getting llama.cpp, and choosing among the builds that are installed."""

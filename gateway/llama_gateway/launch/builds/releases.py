@@ -1,0 +1,160 @@
+"""llama.cpp's own releases, through GitHub's API."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+from urllib.parse import quote
+
+import httpx
+import tenacity
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from llama_gateway.catalog.progress import progress_bar
+from llama_gateway.errors import ReleasesUnavailable, SetupError
+
+_POINTER = "nightly-tag.txt"
+_ANSWER_TIME = 4
+_SILENCE = 30
+_DOWNLOAD_TRIES = 6
+_BUSY = (403, 429, 500, 502, 503, 504)
+
+
+class Asset(BaseModel, frozen=True):
+    name: str
+    browser_download_url: str
+    size: int = 0
+    digest: str | None = None
+
+
+class Release(BaseModel, frozen=True):
+    tag_name: str
+    assets: list[Asset] = []
+
+    def asset(self, name: str) -> Asset | None:
+        return next((asset for asset in self.assets if asset.name == name), None)
+
+    @property
+    def has_binaries(self) -> bool:
+        return any("-bin-" in asset.name for asset in self.assets)
+
+
+def _is_busy(error: BaseException) -> bool:
+    return isinstance(error, httpx.HTTPStatusError) and error.response.status_code in _BUSY
+
+
+def _pause(attempt: tenacity.RetryCallState) -> float:
+    error = attempt.outcome and attempt.outcome.exception()
+    stated = ""
+    if isinstance(error, httpx.HTTPStatusError):
+        stated = error.response.headers.get("retry-after", "")
+    return int(stated) if stated.isdecimal() else 0.25 * attempt.attempt_number
+
+
+class Releases:
+    def __init__(self, url: str) -> None:
+        self._url = url.rstrip("/")
+
+    def find(self, tag: str | None) -> Release:
+        """Only builds carry binaries. A version names its build in a file that it may lack."""
+        with self._errors(tag):
+            release = self._tagged(tag)
+            if release.has_binaries:
+                return release
+            if named := self._named_build(release):
+                return named
+            listed = [] if tag else self._get(f"{self._url}/releases").json()
+            for other in TypeAdapter(list[Release]).validate_python(listed):
+                if other.has_binaries:
+                    return other
+        raise ReleasesUnavailable(
+            f"The release {release.tag_name} names no build. Give a build's tag, such as b9222."
+        )
+
+    def download(self, asset: Asset, target: Path) -> None:
+        kind, _, expected = (asset.digest or "").partition(":")
+        if kind != "sha256":
+            raise SetupError(
+                f"{asset.name} has no digest to check it by. If you trust it, download it and run "
+                "`llama-gateway engine install ARCHIVE`."
+            )
+        with self._errors(None), target.open("w+b") as file:
+            with progress_bar(asset.name, asset.size) as bar:
+                tenacity.Retrying(
+                    retry=tenacity.retry_if_exception(_is_busy)
+                    | tenacity.retry_if_exception_type(httpx.TransportError),
+                    wait=_pause,
+                    stop=lambda attempt: (
+                        attempt.attempt_number == _DOWNLOAD_TRIES
+                        or attempt.upcoming_sleep > _SILENCE
+                    ),
+                    reraise=True,
+                )(_fetch_rest, asset, file, bar)
+            file.seek(0)
+            if hashlib.file_digest(file, kind).hexdigest() != expected.lower():
+                raise SetupError(f"{asset.name} does not match its digest. Try again later.")
+
+    def _named_build(self, version: Release) -> Release | None:
+        if not (pointer := version.asset(_POINTER)):
+            return None
+        try:
+            return self._tagged(self._get(pointer.browser_download_url).text.strip())
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code == 404:
+                return None
+            raise
+
+    def _tagged(self, tag: str | None) -> Release:
+        path = f"tags/{quote(tag, safe='')}" if tag else "latest"
+        release = Release.model_validate_json(self._get(f"{self._url}/releases/{path}").content)
+        if not re.fullmatch(r"\w[\w.-]*", release.tag_name):  # It becomes a folder's name.
+            raise ReleasesUnavailable(f"{self._url} gave a release with an unusable tag.")
+        return release
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(_is_busy),
+        wait=_pause,
+        stop=tenacity.stop_before_delay(_ANSWER_TIME) | tenacity.stop_after_attempt(4),
+        reraise=True,
+    )
+    def _get(self, url: str) -> httpx.Response:
+        return httpx.get(url, follow_redirects=True, timeout=_ANSWER_TIME).raise_for_status()
+
+    @contextmanager
+    def _errors(self, tag: str | None) -> Iterator[None]:
+        try:
+            yield
+        except httpx.HTTPStatusError as error:
+            status = error.response.status_code
+            if status == 404 and tag:
+                raise SetupError(f"There is no release {tag!r}. Tags look like b9222.") from None
+            cause = "its rate limit is reached" if status in (403, 429) else "it refused"
+            problem = f"{cause} (HTTP {status}). Try again later"
+            raise ReleasesUnavailable(f"Cannot use {self._url}: {problem}.") from None
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise ReleasesUnavailable(
+                f"Cannot download from {self._url} ({type(error).__name__}). Check the network."
+            ) from None
+        except (ValidationError, ValueError):
+            problem = f"{self._url} does not answer as GitHub's API does. Check `releases_url`."
+            raise ReleasesUnavailable(problem) from None
+
+
+def _fetch_rest(asset: Asset, file: BinaryIO, bar: Any) -> None:
+    if 0 < asset.size <= file.tell():
+        return
+    headers = {"Range": f"bytes={file.tell()}-"} if file.tell() else {}
+    url = asset.browser_download_url
+    with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=_SILENCE) as got:
+        if got.raise_for_status().status_code != 206:
+            file.seek(0)
+            file.truncate()
+            bar.reset()
+        for piece in got.iter_bytes():
+            bar.update(file.write(piece))
+            if 0 < asset.size < file.tell():
+                return  # Its digest will fail.
+    if file.tell() < asset.size:
+        raise httpx.ReadError("cut short")

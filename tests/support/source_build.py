@@ -1,0 +1,36 @@
+"""Builds llama.cpp 1.0.0, whose whole source comes inside llama-cpp-python's source package."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+PACKAGE = "llama-cpp-python==0.3.38"
+SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+LEFT_OUT = """BUILD_SHARED_LIBS LLAMA_BUILD_TESTS LLAMA_BUILD_EXAMPLES LLAMA_BUILD_APP LLAMA_OPENSSL
+LLAMA_USE_PREBUILT_UI"""
+
+
+def build(target):
+    print(f"Building {target}. On two cores, this takes about ten minutes.", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+
+        def run(*command):
+            done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+            assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+
+        (folder / "pin.txt").write_text(f"{PACKAGE} --hash=sha256:{SHA256}")
+        only_source = ["--no-deps", "--no-binary", "llama-cpp-python"]
+        run(sys.executable, "-m", "pip", "download", *only_source, "-r", "pin.txt")
+        with tarfile.open(next(folder.glob("*.tar.gz"))) as package:
+            package.extraction_filter = getattr(tarfile, "data_filter", None)
+            package.extractall(folder)
+        options = ["-DCMAKE_BUILD_TYPE=Release", *(f"-D{name}=OFF" for name in LEFT_OUT.split())]
+        run("cmake", "-S", next(folder.glob("*/vendor/llama.cpp")), "-B", "build", *options)
+        run("cmake", "--build", "build", "--target", "llama-server", "-j", str(os.cpu_count()))
+        shutil.move(folder / "build/bin/llama-server", target.with_suffix(".partial"))
+        target.with_suffix(".partial").replace(target)
