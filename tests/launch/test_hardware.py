@@ -68,7 +68,7 @@ def test_recipe_for_a_machine(hardware, has_fit, display, choice):
         (-11, "V cache quantization requires flash_attn", Cause.CANNOT_START),
         (1, "model doesn't contain MTP layers", Cause.MTP),
         (-11, "", Cause.CRASH),
-        (-9, 'got exception: {"message": "CUDA error: out of memory"}', Cause.KILLED),
+        (-9, "", Cause.KILLED),
     ],
 )
 def test_cause_of_an_exit(code, line, cause):

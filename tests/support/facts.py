@@ -4,7 +4,6 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from llama_gateway.catalog.families import family_in
 from llama_gateway.catalog.header import Header
 from llama_gateway.catalog.profile import Profile, resolve_profile
 from llama_gateway.config.settings import Settings
@@ -73,7 +72,7 @@ def tiny_profile(name="mtp"):
 def plan_of(model=None, *, build=resources.WITH_MTP, header=QWEN_35B, hardware=None, engine=None):
     keys, profile = (
         settings_of(model).models["m"],
-        Profile("m.gguf", header, family=family_in(header)),
+        Profile("m.gguf", header),
     )
     return plan_launch(keys, profile, engine or binary(build), hardware or machine(), Learned())
 

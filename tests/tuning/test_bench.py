@@ -19,9 +19,9 @@ def tasks(folder, server, *options):
     return json.loads(result.stdout)["tasks"]
 
 
-def test_nine_tasks_with_drafts(tmp_path, gateway):
+def test_ten_tasks_with_drafts(tmp_path, gateway):
     measured = tasks(tmp_path, gateway, "--model", "tiny:thinking")
-    assert len({task["name"] for task in measured}) == 9
+    assert len({task["name"] for task in measured}) == 10
     for task in measured:
         assert 0 < task["accepted"] <= task["drafted"] and 96 < task["predicted"] <= 192
         assert (
@@ -44,7 +44,7 @@ def test_bare_engine_with_no_drafts_at_a_depth(tmp_path):
 
 def test_table_and_a_server_that_is_not_there(tmp_path, gateway):
     table = run_command(tmp_path, "bench", "--url", gateway.url, "--repeats", 2).stdout
-    assert "medians of 2" in table and "spread" in table and len(table.splitlines()) == 11
+    assert "medians of 2" in table and "spread" in table and len(table.splitlines()) == 12
     assert "Nothing answers at" in run_command(tmp_path, "bench", "--url", "127.0.0.1:1").stderr
 
 

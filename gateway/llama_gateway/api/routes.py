@@ -8,12 +8,14 @@ from fastapi.responses import FileResponse, JSONResponse
 from starlette.exceptions import HTTPException
 
 from llama_gateway.api.guard import error_response
+from llama_gateway.config.flags import find
 from llama_gateway.engine.client import EngineClient
 from llama_gateway.errors import ApiError, NotFound, Unavailable
 from llama_gateway.pool.pool import Pool
 from llama_gateway.pool.status import Monitor
 from llama_gateway.pool.updating import Updater
-from llama_gateway.shaping.names import all_targets, find_target, unknown_name
+from llama_gateway.shaping.names import all_targets, find_target, resolve_target, unknown_name
+from llama_gateway.threads import in_thread
 
 _DASHBOARD = Path(__file__).with_name("dashboard")
 _MEDIA_TYPES = {
@@ -83,6 +85,10 @@ def _public(pool: Pool, monitor: Monitor) -> APIRouter:
 
     @router.get("/slots")
     async def slots(model: str | None = None, fail_on_no_slot: str = "") -> Response:
+        keys = pool.settings.models[resolve_target(model, pool.settings, None).model]
+        if find(keys.args, "--no-slots"):
+            problem = "This route is switched off, by `--no-slots` in the model's `args`."
+            raise ApiError(problem, status=501, code="not_supported")
         look = partial(EngineClient.slots, fail_when_full=bool(fail_on_no_slot))
         return JSONResponse(await monitor.peek(model, look))
 
@@ -114,6 +120,14 @@ def _admin(pool: Pool, monitor: Monitor, updater: Updater) -> APIRouter:
     async def unload(name: str) -> Response:
         await pool.unload(model := model_of(name))
         return JSONResponse({"model": model, "state": "stopped"})
+
+    @router.get("/cache")
+    async def cache() -> Response:
+        return JSONResponse(await in_thread(pool.store.describe))
+
+    @router.post("/cache/clear")
+    async def clear_cache() -> Response:
+        return JSONResponse({"bytes": await in_thread(pool.store.clear)})
 
     @router.post("/engines/{name}/try")
     async def try_engine(name: str) -> Response:

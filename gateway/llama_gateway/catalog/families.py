@@ -1,7 +1,6 @@
 """The sampling that each family of models is meant to run with."""
 
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -22,7 +21,7 @@ _HEADER_NAMES = {"temp": "temperature", "penalty_repeat": "repeat_penalty"}
 
 def family_in(header: Header) -> Family:
     """An unknown one gets the values that its publisher wrote into the file."""
-    if (family := family_of(header.architecture)).modes:
+    if (family := _FAMILIES.get(header.architecture, Family())).modes:
         return family
     values = {}
     for key in ("temp", "top_p", "top_k", "min_p", "penalty_repeat"):
@@ -34,9 +33,8 @@ def family_in(header: Header) -> Family:
     return family
 
 
-@cache
-def family_of(architecture: str) -> Family:
-    for name, keys in Document.read(Path(__file__).with_suffix(".yaml")).values().items():
-        if architecture in keys.pop("architectures"):
-            return Family(name=name, **keys)
-    return Family()
+_FAMILIES = {
+    architecture: Family(name=name, **keys)
+    for name, keys in Document.read(Path(__file__).with_suffix(".yaml")).values().items()
+    for architecture in keys["architectures"]
+}

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from llama_gateway.catalog import hub
@@ -34,8 +35,11 @@ class Profile:
     files: tuple[Path, ...] = ()
     identity: str = ""
     traits: TemplateTraits = field(default_factory=TemplateTraits)
-    family: Family = field(default_factory=Family)
     notes: tuple[str, ...] = ()
+
+    @cached_property
+    def family(self) -> Family:
+        return family_in(self.header) if self.header else Family()
 
     @property
     def projector_bytes(self) -> int:
@@ -74,7 +78,6 @@ def resolve_profile(model: ModelSettings, folder: Path, *, download: bool) -> Pr
         projector_header=read_header(projector) if projector else None,
         files=(*parts, *projector),
         identity=_identity(parts + projector),
-        family=family_in(header),
         traits=read_traits(_template(model, header, folder)),
         notes=tuple(notes),
     )

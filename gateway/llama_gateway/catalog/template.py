@@ -18,6 +18,7 @@ class TemplateTraits:
     needs_user: bool = True
     needs_alternation: bool = False
     takes_tool_turns: bool = True
+    thinking_changes_history: bool = False
     assistant_opener: str = ""
     closed_thought: str = ""
     """What follows the opener when thinking is off."""
@@ -37,6 +38,7 @@ def read_traits(source: str) -> TemplateTraits:
         needs_user=not template.shows("system"),
         needs_alternation=not template.shows("assistant", "assistant", "user", "user"),
         takes_tool_turns=template.shows("user", "call", "tool"),
+        thinking_changes_history=template.history_differs("enable_thinking"),
         assistant_opener=opener,
         closed_thought=closed_thought,
     )
@@ -69,6 +71,10 @@ class _Template:
         """Whether a history with these roles renders, with none of its text lost."""
         text = self._render(*roles)
         return all(f"probe{index}" in text for index in range(len(roles)))
+
+    def history_differs(self, switch: str) -> bool:
+        roles, closed = ("user", "assistant", "user"), {"add_generation_prompt": False}
+        return len({self._render(*roles, **closed, **{switch: on}) for on in (True, False)}) > 1
 
     def answer_start(self) -> tuple[str, str]:
         question = self._render("user", add_generation_prompt=False)

@@ -7,6 +7,7 @@ import typer
 
 from llama_gateway.cli import (
     bench,
+    cache,
     check,
     connect,
     engine,
@@ -39,6 +40,7 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(engine.app, name="engine")
+app.add_typer(cache.app, name="cache")
 
 
 def _print_version(is_asked: bool) -> None:

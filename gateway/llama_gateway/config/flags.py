@@ -30,6 +30,7 @@ _SPELLINGS = {
     "--checkpoint-min-step": "-cms",
     "--load-mode": "-lm",
     "--agent": "-ag",
+    "--slot-prompt-similarity": "-sps",
     "--kv-unified": "-kvu",
     "--no-kv-unified": "-no-kvu",
     "--n-gpu-layers": "-ngl --gpu-layers",

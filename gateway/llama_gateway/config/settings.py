@@ -227,7 +227,9 @@ class Limits(Section):
     reader_stall: v.Timeout = Field(30, description="For a client that has stopped reading")
     image: v.Size = 20 * v.MIB
     image_time: v.Timeout = 20
-    warm_cache: v.Size = 8 * v.GIB
+    warm_cache: v.SizeOrAuto = "auto"
+    warm_cache_writes: v.Size = Field(100 * v.GIB, description="In a day")
+    warm_cache_age: v.Timeout = 14 * v.DAY
 
 
 class Settings(Section):

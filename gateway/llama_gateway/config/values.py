@@ -6,15 +6,17 @@ import os
 import re
 import shutil
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, WithJsonSchema
 
 MIB = 1024**2
 GIB = 1024**3
+DAY = 86400
 OFF_WORDS = {"off", "false", "no", "none", "never"}
 
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_SECONDS |= {"hour": 3600, "hours": 3600, "d": DAY, "day": DAY, "days": DAY}
 _TOKENS = {"": 1, "k": 1024, "m": MIB}
 _BYTES = {"": 1, "b": 1} | {
     prefix + suffix: 1024**power
@@ -98,6 +100,16 @@ def _program(value: object, info: ValidationInfo) -> Path:
     return Path(on_path).absolute() if on_path else path
 
 
+def _size_or_auto(value: object) -> int | str:
+    if str(value).strip().lower() == "auto":
+        return "auto"
+    if (size := parse_bytes(value)) <= 0:
+        raise ValueError(
+            "write `auto` or a size above 0; `warm_cache: false` in a model turns it off"
+        )
+    return size
+
+
 def _url_or_off(value: object) -> object:
     if is_off(value):
         return ""
@@ -146,6 +158,7 @@ Timeout = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds), _NUMBER_
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(parse_count), _NUMBER_OR_TEXT]
 Positive = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(parse_count), _NUMBER_OR_TEXT]
 Size = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes), _NUMBER_OR_TEXT]
+SizeOrAuto = Annotated[int | Literal["auto"], PlainValidator(_size_or_auto), _NUMBER_OR_TEXT]
 LocalPath = Annotated[Path, BeforeValidator(_path)]
 Program = Annotated[Path, BeforeValidator(_program)]
 UrlOrOff = Annotated[

@@ -121,6 +121,10 @@ class EngineClient:
     async def slots(self, *, fail_when_full: bool = False) -> Any:
         return await self._ask("/slots?fail_on_no_slot=1" if fail_when_full else "/slots")
 
+    async def newest_slot(self) -> int:
+        """The one that was given a request last."""
+        return int(max(await self.slots(), key=lambda slot: slot.get("id_task", -1))["id"])
+
     async def metrics(self) -> str:
         return (await self._fetch("/metrics")).decode()
 

@@ -15,7 +15,7 @@ from llama_gateway.launch.architectures import explain_failed_start
 from llama_gateway.launch.failures import Failure
 from llama_gateway.launch.plan import Plan
 from llama_gateway.launch.preparation import Facts
-from llama_gateway.threads import in_thread
+from llama_gateway.threads import Result, in_thread
 
 
 class Child(Protocol):
@@ -41,6 +41,9 @@ class Host:
 
     async def explain_failed_start(self, failure: Failure, plan: Plan) -> Failure:
         return await in_thread(lambda: explain_failed_start(failure, plan))
+
+    async def offload(self, work: Callable[[], Result]) -> Result:
+        return await in_thread(work)
 
     def spawn(
         self,

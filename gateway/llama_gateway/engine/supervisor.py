@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 from typing import Protocol
 
@@ -14,14 +14,14 @@ from llama_gateway.engine.instance import Instance, Owner
 from llama_gateway.engine.model_files import ModelFiles
 from llama_gateway.engine.quirks import repeated_embedding
 from llama_gateway.engine.states import State, check_transition
-from llama_gateway.errors import EngineLost, GatewayError, Unavailable
+from llama_gateway.errors import GatewayError, Unavailable
 from llama_gateway.launch.advice import blockers, warnings
 from llama_gateway.launch.failures import Cause, Failure
 from llama_gateway.launch.learned import Learned, launch_settings
 from llama_gateway.launch.plan import Plan, served_context
 from llama_gateway.launch.recovery import RETRY_DELAYS, final_verdict, plan_restart
 from llama_gateway.state import write_record
-from llama_gateway.tasks import Background, Changes, now, surviving
+from llama_gateway.tasks import Background, Changes, now
 
 _LOG_LINES = 1000
 _STEADY_AFTER = 60
@@ -33,8 +33,7 @@ class CacheHooks(Protocol):
     """What carries conversations from one run of the engine to the next."""
 
     def launch_flags(self, plan: Plan) -> list[str]: ...
-    async def restore(self, instance: Instance) -> None: ...
-    async def save(self, instance: Instance) -> None: ...
+    def serving(self, instance: Instance) -> AbstractAsyncContextManager[None]: ...
 
 
 class Supervisor:
@@ -189,23 +188,16 @@ class Supervisor:
         started = now()
         if failure := await instance.prove():
             return failure
-        with surviving("Restoring the warm cache"):
-            try:
-                await self._cache.restore(instance)
-            except EngineLost:
-                await instance.lost()
-                return Failure(Cause.KILLED, "llama-server ended while restoring the warm cache.")
         log.info("%s is ready after %.1f s.", self.name, now() - started)
         return instance.failure
 
     async def _serve(self, instance: Instance) -> Failure | None:
         since, proofs = now(), instance.client.activity.completed
-        self.last_start_worked = True
-        self._enter(State.READY)
-        await self._changes.until(lambda: self.state is not State.READY)
-        if not instance.failure:
-            with surviving("Saving the warm cache"):
-                await self._cache.save(instance)
+        async with self._cache.serving(instance):
+            if not instance.failure:
+                self.last_start_worked = True
+                self._enter(State.READY)
+                await self._changes.until(lambda: self.state is not State.READY)
         if instance.client.activity.completed > proofs or now() - since > _STEADY_AFTER:
             self._failures_in_a_row = 0
         return instance.failure

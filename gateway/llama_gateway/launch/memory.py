@@ -42,16 +42,25 @@ class Estimate:
     checkpoints: int
     """At their most. They are always in RAM, and not in the total."""
     checkpoints_per_sequence: int
+    draft_kv_per_token: int
 
     @property
     def total(self) -> int:
         state = self.kv + self.recurrent + self.expert_cache
         return self.weights + state + self.projector + self.compute
 
-    def sequence_bytes(self, tokens: int, turns: int = 1) -> int:
-        """What one conversation takes in the prompt cache. Each turn leaves a checkpoint."""
-        checkpoints = min((turns + 2) * self.recurrent_per_sequence, self.checkpoints_per_sequence)
-        return self.kv_per_token * tokens + self.recurrent_per_sequence + checkpoints
+    def sequence_bytes(self, tokens: int, turns: int | None = 1) -> int:
+        """One conversation's state. With no `turns`, it is without its checkpoints."""
+        checkpoints = 0 if turns is None else self._checkpoints_after(turns)
+        return self.kv_per_token * tokens + self.recurrent_per_sequence * (1 + checkpoints)
+
+    def draft_in_checkpoints(self, tokens: int, turns: int) -> int:
+        """Older builds copy the draft's KV cache, as it then was, into each."""
+        return self.draft_kv_per_token * tokens * self._checkpoints_after(turns) * 3 // 4
+
+    def _checkpoints_after(self, turns: int) -> int:
+        most = self.checkpoints_per_sequence // max(self.recurrent_per_sequence, 1)
+        return min(turns + 2, most)
 
 
 def is_sure_of(header: Header) -> bool:
@@ -84,6 +93,7 @@ def estimate(
         expert_cache=max(number_of(flags, "--moe-cache-mib", 0), 0) * MIB,
         checkpoints=checkpoints * slots,
         checkpoints_per_sequence=checkpoints,
+        draft_kv_per_token=sum(row for row, _ in rows[len(attention) :]),
     )
 
 

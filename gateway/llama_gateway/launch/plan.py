@@ -24,6 +24,8 @@ _SUPERSEDED = {
     for names, reason in {
         "--reasoning-budget": "the gateway sends it with each request, and a request's own wins",
         "--slot-save-path": "the gateway keeps saved slots itself; see `warm_cache`",
+        "--slot-prompt-similarity": "the gateway finds each request's slot itself",
+        "--no-slots": "the gateway needs that route, and closes its own instead",
         "--api-prefix --path --webui --reuse-port": "the engine is private",
         "--agent --tools-runtime --mcp-servers-config --mcp-servers-json": "it can run programs",
         "--connect --connect-code": "it opens a tunnel that goes around the gateway's keys",
@@ -238,8 +240,13 @@ class _Planner:
     def size_prompt_cache(self, mebibytes: int) -> None:
         if self._model.kind != "chat":
             self._default("--cache-ram", 0)
-        elif self._default("--cache-ram", mebibytes):
+            return
+        if self._default("--cache-ram", mebibytes):
             self.notes.append(f"The prompt cache gets {mebibytes} MiB of the RAM that is left.")
+        self._default("--slot-prompt-similarity", 0)
+        if self._model.slots > 1:
+            self._drop("--cache-idle-slots", "the gateway decides when a slot's state is parked")
+            self._default("--no-cache-idle-slots")
 
     def _default(self, name: str, *values: object) -> bool:
         """Add the flag, unless the user gave it or the build lacks it."""

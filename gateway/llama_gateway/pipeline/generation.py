@@ -6,6 +6,7 @@ reliably only then, and only a stream shows progress.
 
 import asyncio
 
+from llama_gateway.cache.seat import Fork, Outcome, Seat
 from llama_gateway.dialects.base import Dialect, Form
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.client import EventStream
@@ -15,6 +16,7 @@ from llama_gateway.errors import EngineLost, SchemaRefused
 from llama_gateway.pipeline.attempts import Job, Paused
 from llama_gateway.pipeline.budget import budget_after_prefill, fit_budget
 from llama_gateway.pipeline.call import Call
+from llama_gateway.pipeline.forks import read_fork
 from llama_gateway.pipeline.resuming import Resumer
 from llama_gateway.pipeline.transcript import Transcript
 from llama_gateway.pool.lease import Lease
@@ -31,7 +33,7 @@ class Generation(Job):
         self._call, self._dialect, self._name = call, dialect, name
         self._shaped, self._lease = shaped, lease
         self._streamed = bool(shaped.options.get("stream"))
-        self._is_fitted = False
+        self._is_fitted = self._is_pausing = False
         self._start_over()
 
     def can_retry(self, instance: Instance) -> bool:
@@ -52,9 +54,6 @@ class Generation(Job):
                 raise
             self._shaped = outlined
             await self._run(instance)
-        if self._is_chat and not self._shaped.has_images:
-            tokens, has_call = self._call.record.tokens["prompt"], self._transcript.has_tool_call
-            self._lease.model.cache.note(self._shaped, tokens, awaits_tool=has_call)
 
     async def finish(self) -> None:
         await self._call.reply.finish()
@@ -67,14 +66,25 @@ class Generation(Job):
         self._call.reply.begin(writer, streamed=self._streamed)
 
     async def _run(self, instance: Instance) -> None:
-        transcript, shaped = self._transcript, await self._next_request(instance)
+        transcript, shaped, lease = (
+            self._transcript,
+            await self._next_request(instance),
+            self._lease,
+        )
         transcript.begin_run()
+        self._is_pausing = False
+        seating = lease.model.cache.seat(
+            self._shaped, self._outcome, is_urgent=lease.is_urgent, is_streamed=True
+        )
         try:
-            with instance.exact_matches.remembering(
-                shaped.request, lambda: (transcript.run_tokens, transcript.progress)
-            ):
-                # In a task of its own, each token wakes three frames and not a dozen.
-                await asyncio.create_task(self._stream(instance, shaped))
+            async with seating as seat:
+                if seat.fork and not transcript.has_output:
+                    await self._read_fork(instance, seat, seat.fork)
+                with instance.exact_matches.remembering(
+                    shaped.request, lambda: (transcript.run_tokens, transcript.progress)
+                ):
+                    # In a task of its own, each token wakes three frames and not a dozen.
+                    await asyncio.create_task(self._stream(instance, shaped, seat))
         except EngineLost:
             if not (self._resumer and self.width == 1 and self._resumer.is_complete()):
                 raise
@@ -84,30 +94,59 @@ class Generation(Job):
             self._lease.when_asked_to_pause(None)
             self._call.record.timings = transcript.timings
 
+    def _outcome(self) -> Outcome:
+        transcript = self._transcript
+        return Outcome(
+            transcript.progress, transcript.run_tokens, transcript.has_tool_call, self._is_pausing
+        )
+
+    async def _read_fork(self, instance: Instance, seat: Seat, fork: Fork) -> None:
+        resumer = self._resumer if self._lease.may_be_paused else None
+
+        async def on_progress(chunk: Json) -> None:
+            await self._deliver([chunk])
+            self._lease.set_pausable(bool(resumer and resumer.may_pause(instance)))
+
+        try:
+            await read_fork(instance, seat, fork, self._lease, on_progress)
+        except Paused:
+            assert resumer
+            self._is_pausing = True
+            resumer.note_pause()
+            raise
+        self._lease.set_pausable(False)
+        self._transcript.begin_run()
+
     async def _next_request(self, instance: Instance) -> Shaped:
         shaped = self._shaped
         if self._is_chat:
             if not self._resumer:
                 self._resumer = Resumer(shaped, self._transcript, instance.plan)
                 await self._echo_prefill()
-            await self._resumer.begin_run(instance)
+            self._resumer.begin_run()
             shaped = await budget_after_prefill(self._resumer.continued(shaped), instance.client)
         # With MTP a match does not abort, and the stream will show it.
         if not instance.plan.draft and instance.exact_matches.must_bypass(shaped.request):
             return shaped.with_options(exact_match.BYPASS, exact_match.ADJUSTMENT)
         return shaped
 
-    async def _stream(self, instance: Instance, shaped: Shaped) -> None:
+    async def _stream(self, instance: Instance, shaped: Shaped, seat: Seat) -> None:
         lease, transcript, matches = self._lease, self._transcript, instance.exact_matches
         resumer = self._resumer if lease.may_be_paused else None
         self._call.record.adjust(shaped.adjustments)
-        opening = instance.client.stream(shaped.form, shaped.request, has_images=shaped.has_images)
+        request = shaped.request | seat.placement
+        opening = instance.client.stream(shaped.form, request, has_images=shaped.has_images)
         async with opening as stream:
             chunks = await stream.read()
+            await seat.begun()
+            if file := await seat.better_file(chunks[0].get("prompt_progress") if chunks else None):
+                stream.close()
+                await seat.restore(file)
+                return await self._stream(instance, shaped, seat)
             if matches.has_struck(chunks, has_prefill=bool(self._shaped.prefill)):
                 stream.close()
                 afresh = shaped.with_options(exact_match.BYPASS, exact_match.ADJUSTMENT)
-                return await self._stream(instance, afresh)
+                return await self._stream(instance, afresh, seat)
             # In a prefill nothing arrives for a whole batch, so the pause cannot wait for it.
             lease.when_asked_to_pause(lambda: None if transcript.run_tokens else stream.close())
             while chunks:
@@ -120,6 +159,7 @@ class Generation(Job):
                         await self._cut(stream, matches.tokens_to_discard)
                 chunks = await stream.read()
             if stream.was_closed and resumer:
+                self._is_pausing = True
                 resumer.note_pause()
                 raise Paused
             if not transcript.is_finished or not transcript.has_usage:

@@ -1,11 +1,9 @@
 """When a chat reply can be cut and carried on, and the request that carries it on."""
 
 import time
-from functools import cached_property
 
 from llama_gateway.config.flags import find, number_of, value_of
 from llama_gateway.engine.instance import Instance
-from llama_gateway.engine.quirks.similar_slot import clear_the_way
 from llama_gateway.launch.plan import Plan
 from llama_gateway.pipeline.transcript import Transcript
 from llama_gateway.shaping.shaped import Shaped
@@ -33,20 +31,12 @@ class Resumer:
         self._furthest_read: int | None = None
         """How far the prefill got before a pause; None until there has been one."""
         self._run_began = self._protected_until = 0.0
-        self._was_paused = False
 
-    @cached_property
-    def _turns(self) -> int:
-        return self._shaped.turns
-
-    async def begin_run(self, instance: Instance) -> None:
-        if self._was_paused:
-            self._was_paused = False
-            await clear_the_way(instance.client, instance.plan)
+    def begin_run(self) -> None:
         self._run_began, self._protected_until = time.monotonic(), 0
 
     def note_pause(self) -> None:
-        self._was_paused, progress = True, self._transcript.progress or {}
+        progress = self._transcript.progress or {}
         self._furthest_read = max(self._furthest_read or 0, progress.get("processed", 0))
 
     def can_continue(self, instance: Instance) -> bool:
@@ -77,7 +67,7 @@ class Resumer:
         if not progress or not plan.need or self.is_complete() or not self.can_continue(instance):
             return False
         tokens = progress["total"] + transcript.run_tokens
-        if plan.need.sequence_bytes(tokens, self._turns) > plan.cache_bytes:
+        if plan.need.sequence_bytes(tokens, self._shaped.turns) > plan.cache_bytes:
             return False  # All of it would be read again.
         if transcript.run_tokens:
             return self._furthest_read is None or self._has_had_its_turn()

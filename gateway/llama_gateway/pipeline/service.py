@@ -36,7 +36,7 @@ class Service:
             shaped = await self._shape(call, dialect, target, lease, profile)
             await refuse_overflow(shaped, lease.model, profile, dialect.prompt_field)
             job = (
-                WholeGeneration(call, dialect, target.name, shaped)
+                WholeGeneration(call, dialect, target.name, shaped, lease)
                 if WholeGeneration.is_needed(shaped, dialect)
                 else Generation(call, dialect, target.name, shaped, lease)
             )

@@ -28,6 +28,8 @@ class Transcript:
         self._earlier: Json = {}
         self._latest: Json = {}
         self._is_resumed = False
+        self._read_before, self._ms_before = 0, 0.0
+        """Of the prompt, by runs that ended before any output. The engine calls them cached."""
         self._repeated, self._repeats = "", 0
 
     @property
@@ -46,6 +48,14 @@ class Transcript:
         if not self._is_resumed:
             return self._latest
         timings = self._latest | self._earlier
+        if self._latest and not self._earlier:
+            moved = min(self._read_before, timings.get("cache_n", 0))
+            for key, more in (
+                ("cache_n", -moved),
+                ("prompt_n", moved),
+                ("prompt_ms", self._ms_before),
+            ):
+                timings[key] = timings.get(key, 0) + more
         for key in ADDED_UP:
             if key in timings:
                 timings[key] = self._earlier.get(key, 0) + self._latest.get(key, 0)
@@ -55,6 +65,9 @@ class Transcript:
         if self._first:
             self._earlier = self.timings if self.has_output else {}
             self._is_resumed = True
+        if self.progress and not self.has_output:
+            self._read_before += self.progress["processed"] - self.progress["cache"]
+            self._ms_before += self.progress["time_ms"]
         self._latest, self.progress, self.run_tokens = {}, None, 0
 
     def accept(self, chunk: Json) -> bool:

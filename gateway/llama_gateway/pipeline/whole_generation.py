@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from llama_gateway.cache.seat import Outcome
 from llama_gateway.dialects.base import Dialect, Form
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.client import EngineClient
@@ -11,15 +12,19 @@ from llama_gateway.pipeline.attempts import Job
 from llama_gateway.pipeline.budget import fit_budget
 from llama_gateway.pipeline.call import Call
 from llama_gateway.pipeline.totals import Totals, usage_of
+from llama_gateway.pool.lease import Lease
 from llama_gateway.shaping.shaped import Shaped
 
 
 class WholeGeneration(Job):
     """For what the engine leaves out of a stream, such as the logprobs of tokens with no text."""
 
-    def __init__(self, call: Call, dialect: Dialect, name: str, shaped: Shaped) -> None:
+    def __init__(
+        self, call: Call, dialect: Dialect, name: str, shaped: Shaped, lease: Lease
+    ) -> None:
         self.width, self.prompt_field = shaped.results, dialect.prompt_field
         self._call, self._name, self._shaped = call, name, shaped
+        self._lease = lease
         self._reply: Any = None
 
     @staticmethod
@@ -38,19 +43,31 @@ class WholeGeneration(Job):
         if matches.must_bypass(shaped.request):
             shaped = shaped.with_options(exact_match.BYPASS, exact_match.ADJUSTMENT)
         record.adjust(shaped.adjustments)
-        with matches.remembering(shaped.request, lambda: (record.tokens["generated"], None)):
-            reply = await instance.client.complete(
-                shaped.form, shaped.request, has_images=shaped.has_images
-            )
-            if isinstance(reply, dict):
-                record.timings = reply.get("timings", {})
-                reply |= {"model": self._name} if "model" in reply else {}
+        lease = self._lease
+        async with lease.model.cache.seat(
+            shaped, self._outcome, is_urgent=lease.is_urgent, is_streamed=False
+        ) as seat:
+            request = shaped.request | seat.placement
+            await seat.begun()
+            with matches.remembering(shaped.request, lambda: (record.tokens["generated"], None)):
+                reply = await instance.client.complete(
+                    shaped.form, request, has_images=shaped.has_images
+                )
+                if isinstance(reply, dict):
+                    record.timings = reply.get("timings", {})
+                    reply |= {"model": self._name} if "model" in reply else {}
         if shaped.results > 1:
             record.timings = await self._add_up(reply, instance.client)
         self._reply = reply
 
     async def finish(self) -> None:
         await self._call.reply.send_json(self._reply)
+
+    def _outcome(self) -> Outcome:
+        record = self._call.record
+        tokens, spent = record.tokens, record.timings.get("prompt_ms", 0)
+        read = {"total": tokens["prompt"], "processed": tokens["prompt"], "cache": tokens["cached"]}
+        return Outcome(read | {"time_ms": spent} if record.timings else None, tokens["generated"])
 
     async def _add_up(self, reply: Any, client: EngineClient) -> Json:
         shaped = self._shaped

@@ -13,7 +13,7 @@ from llama_gateway.engine.states import State
 from llama_gateway.errors import SetupError, Unavailable
 from llama_gateway.pool.dispatcher import Dispatcher
 from llama_gateway.pool.model import Model
-from llama_gateway.scheduling.queue import ALL_SLOTS, SlotRequest
+from llama_gateway.scheduling.queue import ALL_SLOTS, PRIORITIES, SlotRequest
 from llama_gateway.tasks import Changes, now
 
 _arrivals = count()
@@ -62,6 +62,10 @@ class Lease:
     @property
     def has_slot(self) -> bool:
         return bool(self._request and self._request.held is not None)
+
+    @property
+    def is_urgent(self) -> bool:
+        return self._priority == PRIORITIES["high"]
 
     @property
     def may_be_paused(self) -> bool:

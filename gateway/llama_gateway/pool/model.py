@@ -4,18 +4,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from llama_gateway.cache.keeper import WarmCache
+from llama_gateway.cache.keeper import Surroundings, WarmCache
 from llama_gateway.catalog.profile import Profile
 from llama_gateway.config.model_config import ModelConfig
 from llama_gateway.config.settings import ModelSettings, Settings
-from llama_gateway.engine.host import Host
 from llama_gateway.engine.model_files import ModelFiles
 from llama_gateway.engine.states import State
 from llama_gateway.engine.supervisor import Supervisor
 from llama_gateway.errors import Unavailable
 from llama_gateway.scheduling.model import ScheduledModel
-from llama_gateway.tasks import Background
-from llama_gateway.telemetry.metrics import Metrics
 
 # Flags with one of these words in their name change what a request means, or what it gets.
 _SHAPES_ANSWERS = ("template", "jinja", "lora", "vector", "override-kv", "pooling")
@@ -28,6 +25,8 @@ class Holder(Protocol):
     def is_request(self) -> bool: ...
     @property
     def has_slot(self) -> bool: ...
+    @property
+    def is_urgent(self) -> bool: ...
     def end_wait(self, error: Unavailable) -> None: ...
     def engine_failed(self) -> None: ...
 
@@ -37,19 +36,18 @@ class Model:
         self,
         name: str,
         settings: Settings,
-        host: Host,
-        background: Background,
-        metrics: Metrics,
+        around: Surroundings,
         on_change: Callable[["Model"], None],
         predecessor: "Model | None",
     ) -> None:
         self.name = name
+        host, background = around.host, around.background
         self.follows_one_that_worked = bool(
             predecessor and predecessor.supervisor.last_start_worked
         )
         self.config = ModelConfig(name, settings)
         self.files = ModelFiles(self.config, host, background)
-        self.cache = WarmCache(self.config, host, background)
+        self.cache = WarmCache(self.config, around)
         self.supervisor: Supervisor = Supervisor(
             self.config,
             self.files,
@@ -57,7 +55,7 @@ class Model:
             host,
             background,
             on_change=partial(on_change, self),
-            on_restart=partial(metrics.count_restart, name),
+            on_restart=partial(around.metrics.count_restart, name),
         )
         self.scheduled = ScheduledModel(name, self.supervisor)
         self.leases: set[Holder] = set()

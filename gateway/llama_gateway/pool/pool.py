@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
+from llama_gateway.cache.keeper import Surroundings
+from llama_gateway.cache.store import Store
 from llama_gateway.config.settings import Settings
 from llama_gateway.engine.host import Host
 from llama_gateway.errors import Unavailable
@@ -27,15 +29,19 @@ class Pool:
         self.metrics = metrics
         self.models = Registry()
         self.admission = Admission(lambda: self.settings.limits)
-        self.is_draining = False
+        self.is_draining = self._was_unloaded = False
         self._host, self._background = host, background
+        self.store = Store(lambda: self.settings)
+        self._around = Surroundings(self.store, host, background, metrics, self._is_urgent_waiting)
         self._dispatcher = Dispatcher(self.models, lambda: self.settings.max_loaded)
         self._scheduler = self._dispatcher.scheduler
         self._configure()
 
     def start(self) -> None:
-        self._preload(self.models[self.settings.main_model])
+        if not self._was_unloaded:
+            self._preload(self.models[self.settings.main_model])
         self._look_at_files()
+        self._background.spawn(self._tidy_hourly, "Tidying the warm cache")
 
     def admit(self, name: str, priority: str, arrival: Arrival, patience: float | None) -> Lease:
         """A place in the queue. `patience` is the most seconds that the request will wait."""
@@ -66,6 +72,7 @@ class Pool:
 
     async def unload(self, name: str) -> None:
         """Running requests finish first. Those that wait will load it again."""
+        self._was_unloaded |= name == self.settings.main_model
         problem = f"{name} was unloaded before it was ready."
         for model in self.models.named(name):
             self._end_loads(model, Unavailable(problem, code="model_not_ready"))
@@ -133,18 +140,23 @@ class Pool:
         for name, keys in self.settings.models.items():
             newest = next(iter(self.models.named(name)), None)
             if not newest or newest.scheduled.retired:
-                parts = (
-                    self._host,
-                    self._background,
-                    self.metrics,
-                    self._dispatcher.engine_changed,
-                )
-                self.models.add(Model(name, self.settings, *parts, predecessor=newest))
+                on_change = self._dispatcher.engine_changed
+                self.models.add(Model(name, self.settings, self._around, on_change, newest))
                 self.metrics.introduce(name, Cause)
             swappable = keys.kind == "chat" and not keys.pinned
             self._scheduler.configured(
                 self.models[name].scheduled, swappable=swappable, idle_unload=keys.idle_unload
             )
+
+    def _is_urgent_waiting(self) -> bool:
+        leases = (lease for model in self.models for lease in model.leases)
+        return any(lease.is_urgent and not lease.has_slot for lease in leases)
+
+    async def _tidy_hourly(self) -> None:
+        while True:
+            with suppress(OSError):
+                await self._host.offload(self.store.tidy)
+            await asyncio.sleep(min(3600, max(self.settings.limits.warm_cache_age / 2, 1)))
 
     def _preload(self, model: Model) -> None:
         # Entered here, so that an unload which comes before the task's first step finds it.

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -87,13 +88,9 @@ class Monitor:
         """One of the engine's own read-only routes."""
         model = self._pool.models.in_memory(resolve_target(name, self._pool.settings, None).model)
         if instance := model.supervisor.serving:
-            try:
+            with suppress(EngineLost, ApiError, TimeoutError):
                 async with asyncio.timeout(_PEEK_WAIT):
                     return await look(instance.client)
-            except (EngineLost, ApiError, TimeoutError) as error:
-                if isinstance(error, ApiError) and error.code == "not_supported":
-                    problem = "This route is switched off, by `--no-slots` in the model's `args`."
-                    raise ApiError(problem, status=501, code=error.code) from error
         problem = f"{model.name} is not ready; it is {model.state}."
         raise Unavailable(problem, code="model_not_ready")
 
@@ -109,6 +106,10 @@ class Monitor:
             # The engine answers between batches, so in a long prefill the last page has to do.
             await asyncio.wait(self._scrapes.values(), timeout=_SCRAPE_WAIT)
         gauges = {name: self._gauges(name) for name in self._names()}
+        sizes = Counter(dict.fromkeys(gauges, 0))
+        for state in self._pool.store.states():
+            sizes[state.model] += state.size
+        self._pool.metrics.show_cache(sizes)
         pages = {name: self._pages.get(instance, "") for name, instance in ready.items()}
         return self._pool.metrics.render(gauges, list(State)) + label_and_join(pages)
 

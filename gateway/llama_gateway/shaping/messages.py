@@ -31,6 +31,7 @@ def clean_message(message: Json, index: int, repairs: dict[str, str]) -> Json:
     if role not in _ROLES:
         raise wrong(f"{param}.role", f"one of {', '.join(_ROLES[:-1])}")
     clean = {key: value for key, value in message.items() if value is not None}
+    clean.pop("cache_control", None)  # It moves from turn to turn, and no template reads it.
     for field in _TEXT_FIELDS:
         as_text(clean.get(field), f"{param}.{field}", "")
     if "content" not in clean and role in ("system", "developer", "user"):

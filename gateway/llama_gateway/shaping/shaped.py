@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -43,7 +44,7 @@ class Shaped:
     def results(self) -> int:
         return max(self.choices * self.prompts, 1)
 
-    @property
+    @cached_property
     def turns(self) -> int:
         """Roughly how many requests its conversation has taken."""
         return self.prompt.count(b'"role":"assistant"') + 1
@@ -57,9 +58,6 @@ class Shaped:
     def body(self) -> Json:
         """To be read, at the cost of parsing the prompt."""
         return {PROMPT_FIELDS[self.form]: orjson.loads(self.prompt), **self.options}
-
-    def extends(self, earlier: "Shaped") -> bool:
-        return self.prompt.startswith(memoryview(earlier.prompt)[:-1])
 
     def with_options(self, changes: Json, adjustments: Mapping[str, str] | None = None) -> Self:
         """A field that is given None goes."""

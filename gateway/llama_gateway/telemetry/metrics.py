@@ -35,6 +35,8 @@ class Metrics:
         self._tokens = counter("tokens", "Tokens by kind; prompt includes cached.", "kind")
         self._restarts = counter("engine_restarts", "Launches that followed a failure.", "reason")
         self._preemptions = counter("preemptions", "Replies paused for a more urgent request.")
+        self._written = counter("cache_written_bytes", "Written by the warm cache.")
+        self._cache_bytes = gauge("cache_bytes", "Held by the warm cache's files.")
         self._queued = gauge("requests_queued", "Requests waiting for a slot.")
         self._running = gauge("requests_running", "Requests holding a slot.")
         self._state = gauge("engine_state", "1 for the state that the engine is in.", "state")
@@ -54,7 +56,8 @@ class Metrics:
         self._preemptions.labels(model)
         for reason in restart_reasons:
             self._restarts.labels(model, reason)
-        for kind in RequestRecord("", "").tokens:
+        self._written.labels(model)
+        for kind in (*RequestRecord("", "").tokens, "prefetched"):
             self._tokens.labels(model, kind)
 
     def record(self, record: RequestRecord) -> None:
@@ -80,6 +83,18 @@ class Metrics:
 
     def count_preemption(self, model: str) -> None:
         self._preemptions.labels(model).inc()
+
+    def count_prefetched(self, model: str, tokens: int) -> None:
+        self.token_totals[model]["prefetched"] += tokens
+        self._tokens.labels(model, "prefetched").inc(tokens)
+
+    def count_written(self, model: str, size: int) -> None:
+        self._written.labels(model).inc(size)
+
+    def show_cache(self, sizes: Mapping[str, int]) -> None:
+        self._cache_bytes.clear()
+        for model, size in sizes.items():
+            self._cache_bytes.labels(model).set(size)
 
     def render(self, models: Mapping[str, tuple[str, int, int]], states: Iterable[str]) -> bytes:
         """`models` gives each one's state, and how many requests are queued and running."""

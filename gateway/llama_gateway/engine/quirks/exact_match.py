@@ -65,7 +65,7 @@ class ExactMatches:
         if not progress or not self.applies:
             return False
         carries_on = has_prefill and progress["cache"] == left_behind
-        return bool(0 < progress["cache"] == progress["total"] - 1 and not carries_on)
+        return shows_in(progress) and not carries_on
 
     def ran_to_its_end(self, prompt_tokens: int, generated: int) -> None:
         self._last_reply_length = prompt_tokens + generated - 1
@@ -96,6 +96,10 @@ class ExactMatches:
         self._marks[key] = self._marks.pop(key, None)
         if len(self._marks) > _MOST_MARKS:
             del self._marks[next(iter(self._marks))]
+
+
+def shows_in(progress: Json) -> bool:
+    return bool(0 < progress["cache"] == progress["total"] - 1)
 
 
 def _key(request: Json) -> str:

@@ -2,12 +2,14 @@
 
 A prompt that parts from the restored tokens then rolls back to the previous occupant's checkpoint,
 and is answered from that state. Erasing the slot does not help, but an uncached request does.
+
+The probe restores over another prompt, and sees whether a prompt that parts early reuses anything.
 """
 
-from llama_gateway.dialects.base import Form
-from llama_gateway.engine.client import EngineClient
+from llama_gateway.launch.plan import Plan
+
+OVERWRITE = {"prompt": "~", "n_predict": 2, "cache_prompt": False}
 
 
-async def clear_checkpoints(client: EngineClient, slot: int) -> None:
-    request = {"prompt": "~", "n_predict": 2, "cache_prompt": False, "id_slot": slot}
-    await client.complete(Form.NATIVE, request)
+def applies(plan: Plan) -> bool:
+    return not plan.binary.can.restore_clears_checkpoints

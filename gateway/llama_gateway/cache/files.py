@@ -1,0 +1,116 @@
+"""One saved state: the engine's file, and a record beside it that holds no text."""
+
+import base64
+import os
+import zlib
+from array import array
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from llama_gateway.cache.prefixes import Outline, Point
+from llama_gateway.cache.states import State
+from llama_gateway.state import write_atomically
+
+Stamp = tuple[int, int, int, int]
+
+
+class _Record(BaseModel, frozen=True):
+    version: Literal[2] = 2
+    model: str
+    key: str
+    marks: str
+    end: Point
+    points: tuple[Point, ...] | None
+    tokens: int
+    size: int
+    is_continued: bool
+    is_beginning: bool
+    read_speed: float
+    checksum: int
+    stamp: Stamp | None
+
+
+@dataclass(eq=False, kw_only=True)
+class StoredState(State):
+    """Its record's modification time is when it was last used."""
+
+    path: Path
+    model: str
+    key: str
+    is_beginning: bool
+    read_speed: float
+    checksum: int | None = None
+    stamp: Stamp | None = None
+
+    @classmethod
+    def read(cls, record: Path) -> "StoredState | None":
+        try:
+            facts = _Record.model_validate_json(record.read_bytes())
+            outline = Outline(array("I", base64.b64decode(facts.marks)), facts.end)
+            fields = {k: v for k, v in facts if k not in ("version", "marks", "end")}
+            path, used = record.with_suffix(".slot"), record.stat().st_mtime
+            return cls(outline=outline, path=path, used=used, **fields)
+        except (OSError, ValueError):
+            return None
+
+    @property
+    def record(self) -> Path:
+        return self.path.with_suffix(".json")
+
+    def commit(self) -> None:
+        """It blocks. The record comes last, so that a power cut leaves none for half a file."""
+        if self.checksum is None:
+            with self.path.open("rb+") as file:
+                os.fsync(file.fileno())
+            self.checksum = checksum_of(self.path)
+        fields = {k: v for k, v in vars(self).items() if k in _Record.model_fields}
+        marks = base64.b64encode(self.outline.marks.tobytes()).decode()
+        record = _Record(marks=marks, end=self.outline.end, **fields)
+        write_atomically(self.record, record.model_dump_json().encode())
+        self.touch(self.used)
+
+    def touch(self, now: float) -> None:
+        self.used = now
+        with suppress(OSError):
+            os.utime(self.record, (now, now))
+
+    def is_untouched(self) -> bool:
+        """No program can write to a file and keep its stamp, so this needs no reading."""
+        try:
+            return stamp_of(self.path) == self.stamp
+        except OSError:
+            return False
+
+    def has_its_checksum(self) -> bool:
+        """It blocks. The engine accepts damage inside the tensors, and would answer from it."""
+        try:
+            stamp = stamp_of(self.path)
+            if stamp[0] != self.size or checksum_of(self.path) != self.checksum:
+                return False
+            self.stamp = stamp
+            self.commit()
+        except OSError:
+            return False
+        return True
+
+    def remove(self) -> None:
+        for path in (self.record, self.path):
+            with suppress(OSError):
+                path.unlink()
+
+
+def stamp_of(path: Path) -> Stamp:
+    stat = path.stat()
+    return stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def checksum_of(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

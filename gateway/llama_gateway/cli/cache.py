@@ -1,0 +1,65 @@
+import json
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+import typer
+
+from llama_gateway.cli import options
+
+if TYPE_CHECKING:
+    from llama_gateway.cache.store import Store
+
+app = typer.Typer(help="Look at the warm cache, or delete it.", no_args_is_help=True)
+
+
+@app.command("list")
+def list_entries(
+    url: options.Url = None,
+    api_key: options.ApiKey = None,
+    config: options.Config = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show what the warm cache holds, without any of its text."""
+    from llama_gateway.cli.remote import Remote
+    from llama_gateway.cli.tables import print_table
+    from llama_gateway.launch.advice import size_text
+
+    held = (
+        Remote.find(url, api_key, config).ask("/admin/cache") if url else _store(config).describe()
+    )
+    if as_json:
+        print(json.dumps(held, indent=2))
+        return
+    print_table(
+        [
+            {key: entry[key] for key in ("id", "model", "kind", "tokens")}
+            | {"size": size_text(entry["bytes"])}
+            | {"last used": f"{datetime.fromtimestamp(entry['used']).astimezone():%Y-%m-%d %H:%M}"}
+            for entry in held["entries"]
+        ]
+    )
+    sizes = [size_text(held[key]) for key in ("bytes", "limit", "written_today")]
+    print("{} held, of {}. {} written in the last day.".format(*sizes))
+
+
+@app.command()
+def clear(
+    url: options.Url = None, api_key: options.ApiKey = None, config: options.Config = None
+) -> None:
+    """Delete the warm cache's files."""
+    from llama_gateway.cli.remote import Remote
+    from llama_gateway.launch.advice import size_text
+
+    if url:
+        freed = Remote.find(url, api_key, config).ask("/admin/cache/clear", {})["bytes"]
+    else:
+        freed = _store(config).clear()
+    print(f"Deleted {size_text(freed)}.")
+
+
+def _store(config: str | None) -> "Store":
+    from llama_gateway.cache.store import Store
+    from llama_gateway.config.loading import ConfigSource
+
+    settings = ConfigSource.choose(config).load()
+    return Store(lambda: settings)
