@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 LOOPBACK_ONLY := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' --
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: run test test-newest test-clients test-deploy bench bench-sharing soak lint schema lock
+.PHONY: run test test-newest test-clients test-deploy bench bench-day bench-engines bench-sharing soak lint schema lock
 
 run: .venv/.runtime
 	@exec $(BIN)/llama-gateway serve $(ARGS)
@@ -27,9 +27,19 @@ test-deploy: .venv/.dev .tools/compose/.complete
 	$(BIN)/python -m tests.support.resources
 	$(LOOPBACK_ONLY) $(BIN)/pytest -m deploy $(ARGS)
 
+bench bench-day bench-sharing: export TEST_ENGINE ?= 1.0.0
+
 bench: .venv/.dev .tools/litellm/.installed
 	$(BIN)/python -m tests.support.resources SmolLM2
 	$(LOOPBACK_ONLY) $(BIN)/python -u -m benchmarks.proxy $(ARGS)
+
+bench-day: .venv/.dev
+	$(BIN)/python -m benchmarks.lookup
+	$(BIN)/python -u -m benchmarks.day $(ARGS)
+
+bench-engines: .venv/.dev .tools/ollama/.complete
+	TEST_ENGINE=1.0.0 $(BIN)/python -m tests.support.resources SmolLM2
+	$(LOOPBACK_ONLY) $(BIN)/python -u -m benchmarks.engines
 
 bench-sharing: .venv/.dev
 	$(BIN)/python -u -m benchmarks.sharing $(ARGS)
@@ -81,6 +91,11 @@ $(BIN)/pip:
 	$(BIN)/uv pip install --quiet --compile-bytecode --python .tools/litellm 'litellm[proxy]==1.108.22'
 	@touch $@
 
+# Debian 12's is too old.
 .tools/compose/.complete: | .venv/.dev
-	$(BIN)/python -m tests.support.compose $(abspath $(@D))
+	$(BIN)/python -m tests.support.programs $(abspath $(@D)) 'docker-compose >=2.23'
+	@touch $@
+
+.tools/ollama/.complete: | .venv/.dev
+	$(BIN)/python -m tests.support.programs $(abspath $(@D)) 'ollama * cpu*'
 	@touch $@

@@ -17,7 +17,12 @@ ENVELOPE = {
     "model": "scripted",
     "system_fingerprint": "b1-0000000",
 }
-OTHER_ROUTES = {b"/apply-template": {"prompt": "x"}, b"/props": {}, b"/tokenize": {"tokens": []}}
+OTHER_ROUTES = {
+    b"/apply-template": {"prompt": "x"},
+    b"/props": {},
+    b"/tokenize": {"tokens": []},
+    b"/slots": [{"id": 0}],
+}
 
 
 def token(number):
@@ -119,6 +124,6 @@ async def main(words):
 
 
 if __name__ == "__main__":
-    if {"--help", "--version", "--list-devices"} & set(sys.argv):
+    if {"--help", "--version", "--list-devices", "blank.gguf"} & set(sys.argv):
         os.execv(os.environ["REAL_ENGINE"], sys.argv)
     uvloop.run(main(sys.argv))

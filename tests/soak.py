@@ -18,6 +18,7 @@ import openai
 import psutil
 
 from tests.support import resources
+from tests.support.chats import ANSWERS, filler
 from tests.support.running import GREETING, Gateway, config_of, is_gone, user, wait_for
 from tests.support.samples import tool
 
@@ -37,7 +38,7 @@ EXCUSED = ("engine_crashed", "engine_stalled")
 
 def config(version):
     """MTP has one slot: with two, b9222 itself mixes up the state of concurrent requests."""
-    chat = {"stall_timeout": 2, "context": 2048 + 256 * (version % 2)}
+    chat = {"stall_timeout": 2, "args": "--cache-ram 8", "context": 2048 + 256 * (version % 2)}
     embedder = {"model": resources.model("encoder"), "kind": "embedding", "stall_timeout": 2}
     models = {"a": chat, "b": {**chat, "mtp": "off", "slots": 2}, "e": embedder}
     return config_of(models=models, engine=str(resources.engine_with_card()))
@@ -101,6 +102,16 @@ class Requests:
     async def response(self, n, **common):
         return (await self.openai.responses.create(input=f"{n}", **common)).output_text, GREETING
 
+    async def conversation(self, n, **common):
+        """One of a few long chats with one system prompt. Its cue was read many turns ago."""
+        cue, right = list(ANSWERS.items())[n % 3]
+        history = [{"role": "system", "content": filler("system", 600)}]
+        history += user(cue + filler(n % 6, 300))
+        for turn in range(n // 50 % 8):
+            history += [{"role": "assistant", "content": right}, *user(filler(turn, 60))]
+        reply = await self.openai.chat.completions.create(messages=history, max_tokens=8, **common)
+        return reply.choices[0].message.content, right
+
     async def embedding(self, n, **common):
         reply = await self.openai.embeddings.create(
             **common | {"model": "e"}, input=["a"] * (1 + n % 3)
@@ -126,6 +137,7 @@ MIX = {
     "one_token": 1,
     "message": 3,
     "response": 1,
+    "conversation": 2,
     "embedding": 1,
     "overflow": 0.5,
 }
@@ -244,11 +256,13 @@ def main(total=10_000, faults=100):
             raise
         soak.outcomes["pauses"] = int(gateway.metric("gateway_preemptions_total"))
         soak.outcomes["launches"] = gateway.log.count("is ready after")
+        soak.outcomes["saves"] = gateway.log.count("saved a conversation")
+        soak.outcomes["restores"] = gateway.log.count("restored a conversation")
         soak.outcomes["restarts"] = int(gateway.metric("gateway_engine_restarts_total"))
         print(*(f"{count:6} {name}" for name, count in soak.outcomes.items()), sep="\n")
         print(f"memory: {warm_memory / 2**20:.1f} MiB warm, {memory / 2**20:.1f} MiB at the end")
         print(f"time: {time.monotonic() - began:.0f} s")
-        assert soak.faults_done == faults
+        assert soak.faults_done == faults and soak.outcomes["restores"]
         assert gateway.metric("gateway_engine_restarts_total", reason="crash") == 0, [
             line for line in gateway.log.splitlines() if "Restarting" in line and "KILL" not in line
         ]

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import pytest
 
-from llama_gateway.cache.store import SlotFolder
+from llama_gateway.cache.ledger import Ledger
+from llama_gateway.cache.store import Store
 from llama_gateway.config.loading import ConfigSource
 from llama_gateway.launch.binary import Binary
 from llama_gateway.launch.builds import store
 from llama_gateway.launch.capabilities import Capabilities
 from llama_gateway.launch.learned import Learned
 from llama_gateway.state import read_record, write_record
+from tests.support.facts import settings_of
 
 LEARNED_V1 = """{"version": 1, "extra_margin": 512, "n_cpu_moe": 38, "ubatch": 256,
 "context": 65536, "mtp_off": true, "steps": ["A step."]}"""
@@ -56,16 +58,24 @@ def test_version_1_of_the_capabilities_and_of_the_active_build(tmp_path, monkeyp
     assert store.chosen_name() == "b9222-conda-cpu"
 
 
-def test_version_1_of_the_warm_cache(tmp_path):
-    (tmp_path / "warm-v1").mkdir()
-    (tmp_path / "warm-v1/0a1b-3-2c3d-2000-352441c2.slot").write_bytes(b"abc")
-    (file,) = SlotFolder(tmp_path).files("0a1b")
-    assert (file.messages, file.conversation, file.tokens, file.is_intact()) == (
-        3,
-        "2c3d",
-        2000,
-        True,
-    )
+def test_versions_1_and_2_of_the_warm_cache(tmp_path):
+    for name, text in {
+        "warm-v1/0a1b-3-2c3d-2000-352441c2.slot": "abc",
+        "warm-v2/4e5f.slot": "abc",
+        "warm-v2/4e5f.json": """{"version": 2, "model": "m", "key": "0a1b", "marks": "AQAAAA==",
+            "end": [40, 9, 7], "points": [[40, 5, 7], [20, 3, null]], "tokens": 12, "size": 3,
+            "is_continued": true, "is_beginning": false, "read_speed": 500, "checksum": 891568578,
+            "stamp": [3, 1, 1, 1]}""",
+        "warm-writes.json": '{"version": 1, "by_hour": {"1": 5, "100": 7}}',
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (cache := Store(lambda: settings_of(state_dir=tmp_path))).refresh()
+    ((old,), (new,)) = cache.old_files("0a1b"), cache.states("0a1b")
+    assert old[2:] == (3, "2c3d", 2000, new.checksum)
+    assert (list(new.outline.marks), new.points[1], new.tokens) == ([1], (20, 3, None), 12)
+    assert (new.is_untouched(), new.has_its_checksum(), new.is_untouched()) == (False, True, True)
+    assert Ledger(tmp_path).last_day(101 * 3600) == 7
 
 
 @pytest.mark.parametrize(

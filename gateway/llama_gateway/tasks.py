@@ -10,9 +10,11 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def surviving(what: str) -> Iterator[None]:
+def surviving(what: str, but: type[Exception] | tuple[()] = ()) -> Iterator[None]:
     try:
         yield
+    except but:
+        raise
     except Exception:
         log.exception("%s met a fault in the gateway", what)
 

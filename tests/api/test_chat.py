@@ -152,10 +152,9 @@ def comparable(value, key=""):
 )
 def test_assembled_reply_equals_the_engines_own(pair, path, fields):
     ours, theirs = (s.chat(path=path, temperature=0, cache_prompt=False, **fields) for s in pair)
-    if len(ours.get("choices", ())) > 1:  # The engine counts only the first.
-        assert (
-            ours.pop("usage")["completion_tokens"] == 2 * theirs.pop("usage")["completion_tokens"]
-        )
+    if len(ours.get("choices", ())) > 1:  # b9222 counts only the first.
+        counts = [reply.pop("usage")["completion_tokens"] for reply in (ours, theirs)]
+        assert counts[0] == counts[1] * (1 if resources.IS_NEWEST else 2)
         del ours["timings"], theirs["timings"]
     assert comparable(ours) == comparable(theirs)
 

@@ -122,7 +122,7 @@ def test_any_tool_schema_is_served_and_its_call_parsed(gateway, schema):
 def test_response_format_is_never_weakened(gateway):
     form = {
         "type": "json_schema",
-        "json_schema": {"schema": {"type": "string", "pattern": "[a-z]+"}},
+        "json_schema": {"schema": {"$ref": "#/missing"}},
     }
     assert gateway.post(response_format=form).json()["error"]["param"] == "response_format"
 

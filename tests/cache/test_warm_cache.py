@@ -1,140 +1,242 @@
-"""Success is judged by the next request's cache_n, never by the restore's 200."""
+"""Success is judged by the next request's answer and what it read, never by a restore's 200."""
 
-import shutil
-import stat
+import json
+import os
+import random
+import signal
 
 import pytest
 
+from llama_gateway.catalog.fallback import fetch_fallback
 from tests.support import resources
-from tests.support.running import GREETING, config_of, user, wait_for
-from tests.support.samples import tool
+from tests.support.chats import ANSWERS, Chat, filler
+from tests.support.running import GREETING, config_of, events_of, text_of, user, wait_for
+from tests.support.samples import SAW_IMAGE, image, tool
 
-LONG = "x" * 2500
-
-
-def turn(gateway, history, text, **fields):
-    history += user(text) if isinstance(text, str) else [text]
-    reply = gateway.chat(messages=history, **fields)
-    history.append(reply["choices"][0]["message"])
-    return reply["timings"]["cache_n"]
+SYSTEM = filler("system", 1500)
+A_TURN = 120
 
 
-def files(tmp_path):
-    return list(tmp_path.glob("state/**/*.slot"))
+def unload(gateway, name="tiny"):
+    assert gateway.http.post(f"/admin/models/{name}/unload").json()["state"] == "stopped"
 
 
-def reload(gateway):
-    assert gateway.http.post("/admin/models/tiny/unload").json()["state"] == "stopped"
+def saved(tmp_path):
+    return list(tmp_path.glob("state/*/warm-v2/*.json"))
 
 
-@pytest.mark.parametrize("mode", ["instruct", "thinking"])
 @pytest.mark.parametrize(
-    "model", [{}, {"mtp": "off", "chat_template_kwargs": {"preserve_thinking": True}}]
+    "model",
+    [
+        {},
+        {"mtp": "off", "args": "--cache-ram 0"},
+        {"mtp": "off", "slots": 2},
+        {"default_mode": "thinking", "chat_template_kwargs": {"preserve_thinking": True}},
+    ],
+    ids=["one slot", "no RAM cache", "two slots", "thinking"],
 )
-def test_costliest_conversation_survives_a_restart(serve, tmp_path, model, mode):
-    history, gateway = [], serve(model)
-    turn(gateway, history, "[approve]" + LONG, model=f"tiny:{mode}")
-    turn(gateway, history, "more", model=f"tiny:{mode}")
-    gateway.say("y" * 400)
-    assert gateway.stop() == 0
-    (file,) = files(tmp_path)
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (file, file.parent)] == [0o600, 0o700]
-    gateway = serve(model)
-    gateway.say("a title, please")
-    assert turn(gateway, history, "again", model=f"tiny:{mode}") > 2500
-    assert history[-1]["content"] == "APPROVE"  # The cue was only in the restored state.
+def test_chats_with_one_system_prompt_stay_warm_through_everything(serve, model):
+    models = {"tiny": model, "other": {}}
+    limit = {"max_tokens": 80} if "default_mode" in model else {}
+    chats = [Chat(n, ["[approve]", "[hello]"][n % 2], 900, SYSTEM, **limit) for n in range(4)]
+    gateway = serve(models=models, engine=str(resources.engine_with_card()))
+    firsts = [chat.turn(gateway) for chat in chats]
+    assert max(firsts[2:]) < 900 + A_TURN
+    for event in ("nothing", "title", "swap", "reload", "restart"):
+        if event == "title":
+            gateway.say("A title, please")
+        elif event == "swap":
+            gateway.say(model="other")
+        elif event == "reload":
+            config = config_of(models={"tiny": model | {"context": 9000}, "other": {}})
+            gateway.write_config(config | {"engine": str(resources.engine_with_card())})
+            gateway.await_status(context=9000)
+        elif event == "restart":
+            assert gateway.stop() == 0
+            gateway = serve(models=models, engine=str(resources.engine_with_card()))
+        for chat in chats:  # What is quicker read than saved is left out of files.
+            assert chat.turn(gateway, 100) < 100 + 2 * A_TURN, (event, gateway.log)
+    assert gateway.status()["restarts"] == 0
 
 
-@pytest.mark.parametrize("slots", [1, 2])
-def test_chat_that_parts_from_a_restored_one_is_not_answered_from_the_proof(serve, slots):
-    def ask(gateway, question):
-        system = {"role": "system", "content": "[loop]" + "s" * 1500}
-        return gateway.say(messages=[system, *user(question)], max_tokens=2)
+@pytest.mark.parametrize("path", ["/v1/messages", "/v1/responses", "/v1/completions"])
+def test_every_dialect_is_kept(serve, path):
+    def ask(gateway, *texts):
+        roles = ["user", "assistant"] * 2
+        messages = [{"role": role, "content": t} for role, t in zip(roles, texts, strict=False)]
+        messages[-1]["content"] = [{"type": "text", "text": texts[-1]}]
+        given = {"messages": messages, "input": messages, "prompt": " ".join(texts)}
+        field = {"/v1/messages": "messages", "/v1/responses": "input"}.get(path, "prompt")
+        assert gateway.http.post(path, json={field: given[field], "max_tokens": 4}).is_success
+        return wait_for(lambda: gateway.http.get("/admin/requests").json()["requests"])[0]["tokens"]
 
-    model, card = {"slots": slots, "mtp": "off"}, str(resources.engine_with_card())
-    gateway = serve(model, engine=card)
-    assert ask(gateway, "one") == "tick tock "
+    ask(gateway := serve(), SYSTEM)
     gateway.stop()
-    gateway = serve(model, engine=card)
-    assert (ask(gateway, "another"), "restored" in gateway.log) == ("tick tock ", True)
+    assert ask(serve(), SYSTEM, "Hello", "again")["cached"] > 1480
 
 
 def test_tool_loop_survives_unloads_with_and_without_use_between(serve, tmp_path):
-    history, gateway = [], serve()
-    turn(gateway, history, LONG + "[tool]", tools=[tool()])
-    reload(gateway)
-    gateway.http.post("/admin/models/tiny/load")
-    reload(gateway)
-    assert turn(gateway, history, {"role": "tool", "content": "Sunny"}, tools=[tool()]) > 2700
-    reload(gateway)
-    assert turn(gateway, history, "thanks", tools=[tool()]) > 2700
-    assert (len(files(tmp_path)), gateway.status()["restarts"]) == (1, 0)
+    gateway, history = serve(), user(SYSTEM + "[tool]")
+    for follower in ({"role": "tool", "content": "Sunny" * 30}, user("thanks")[0], None):
+        reply = gateway.chat(messages=history, tools=[tool()])
+        assert len(history) == 1 or reply["timings"]["cache_n"] > 1700
+        history += [reply["choices"][0]["message"], follower]
+        unload(gateway)
+        gateway.http.post("/admin/models/tiny/load")
+        unload(gateway)
+    assert gateway.status()["restarts"] == 0
 
 
-def test_same_request_again_is_a_hit_and_is_not_saved_twice(serve):
+@pytest.mark.parametrize("place", ["system", "tools"])
+def test_beginning_is_read_once_even_where_prompts_part_in_mid_message(serve, place):
+    def session(gateway, folder, **more):
+        text = f'{SYSTEM}é" {folder} {filler("rest", 300)}'
+        tools = [{"type": "function", "function": {"name": "f", "description": text}}]
+        fields = {"tools": tools} if place == "tools" else {"system": text}
+        return Chat(folder, size=100, **fields).turn(gateway, **more)
+
     gateway = serve()
-    reused = []
-    for _ in range(3):
-        reused.append(gateway.chat(LONG)["timings"]["cache_n"] > 2500)
-        reload(gateway)
-    assert (reused, gateway.log.count("saved a conversation")) == ([False, True, True], 1)
+    whole = session(gateway, "/a")
+    assert session(gateway, "/b") <= whole
+    before = gateway.metric("gateway_tokens_total", kind="prefetched")
+    assert session(gateway, "/c") < whole - 1430
+    assert gateway.metric("gateway_tokens_total", kind="prefetched") - before < 20
+    gateway.stop()
+    assert session(serve(), "/d") < whole - 1430
 
 
-def test_each_slot_keeps_a_conversation(serve):
-    gateway, histories = serve({"slots": 2}), {"a": [], "b": []}
-    for letter, history in histories.items():
-        turn(gateway, history, letter * 1500)
-    reload(gateway)
-    assert all(turn(gateway, history, "again") > 1500 for history in histories.values())
+def test_every_token_that_the_engine_reads_is_counted(serve):
+    gateway, chats = serve(), [Chat(n, size=900, system=f"{SYSTEM} {n} more") for n in range(3)]
+    before = gateway.metric("llamacpp:prompt_tokens_total")
+    read = sum(chat.turn(gateway, 700) for _ in range(3) for chat in chats)
+
+    def unexplained():
+        counted = read + gateway.metric("gateway_tokens_total", kind="prefetched")
+        return gateway.metric("llamacpp:prompt_tokens_total") - before - counted
+
+    wait_for(lambda: unexplained() == 0)
 
 
-@pytest.mark.parametrize("change", ["one byte", "other weights", "cache type"])
-def test_damaged_or_stale_file_is_a_miss(serve, tmp_path, change):
-    shutil.copy(resources.model("mtp"), tmp_path / "m.gguf")
-    history, model = [], {"model": "m.gguf"}
+@pytest.mark.parametrize("victim", ["gateway", "engine"])
+def test_crash_costs_at_most_the_last_quarter(serve, tmp_path, victim):
+    gateway, chats = serve(), [Chat(name, size=1200) for name in "ab"]
+    for size in (0, 900, 300, 300):
+        for chat in chats:
+            chat.turn(gateway, size)
+
+    def covered():
+        sizes = [entry["tokens"] for entry in gateway.http.get("/admin/cache").json()["entries"]]
+        return len(sizes) == len(saved(tmp_path)) == 2 and min(sizes) > 2200
+
+    wait_for(covered)
+    os.kill(gateway.process.pid if victim == "gateway" else gateway.status()["pid"], signal.SIGKILL)
+    gateway = serve() if victim == "gateway" else gateway
+    assert max(chat.turn(gateway) for chat in chats) < 2900 / 4
+
+
+def test_small_and_urgent_requests_cause_no_saves(serve):
+    gateway, chat = serve(), Chat("a")
+    chat.turn(gateway)
+    wait_for(lambda: gateway.metric("gateway_cache_bytes"))
+    written = gateway.metric("gateway_cache_written_bytes_total")
+    for n in range(4):
+        gateway.say(filler(n, 500))
+        assert chat.turn(gateway) < A_TURN
+    assert gateway.metric("gateway_cache_written_bytes_total") == written > 0
+
+
+def test_paused_reading_of_a_beginning_gives_way_and_goes_on(serve):
+    gateway, system = serve({"args": "-b 256"}), filler("long", 9000)
+    Chat("a", size=900, system=f"{system} a {SYSTEM}").turn(gateway)
+    messages = [{"role": "system", "content": f"{system} b {SYSTEM}"}, *user("[approve]")]
+    with gateway.stream(messages=messages, return_progress=True) as lines:
+        first = next(lines)
+        assert gateway.say(headers={"X-Priority": "high"}) == GREETING
+        events = events_of([first, *lines])
+    assert (text_of(events), len({event["id"] for event in events})) == ("APPROVE", 1)
+    assert gateway.metric("gateway_preemptions_total") == 1
+    assert events[-1]["timings"]["prompt_n"] + events[-1]["timings"]["cache_n"] > 10500
+
+
+def test_images_are_kept_where_the_engine_can(serve):
+    model = {"mmproj": resources.model("mmproj"), "mtp": "off"}
+    history = user([{"type": "text", "text": SYSTEM}, *image(512)])
     gateway = serve(model)
-    turn(gateway, history, LONG)
+    history += [gateway.chat(messages=history)["choices"][0]["message"], *user("again")]
+    assert gateway.say(filler("text", 900)) == GREETING
     gateway.stop()
-    if change == "one byte":
-        data = bytearray((file := files(tmp_path)[0]).read_bytes())
-        data[-9] ^= 1
-        file.write_bytes(data)
-    elif change == "other weights":
-        shutil.copy(resources.model("mtp"), tmp_path / "m.gguf")
-    else:
-        model["args"] = "-ctk q8_0"
-    assert (turn(serve(model), history, "again"), history[-1]["content"]) == (0, GREETING)
+    assert gateway.log.count("the warm cache cannot be saved") == (not resources.IS_NEWEST)
+    reply = serve(model).chat(messages=history)
+    assert reply["choices"][0]["message"]["content"] == SAW_IMAGE
+    assert (reply["timings"]["prompt_n"] < A_TURN) == resources.IS_NEWEST
 
 
-@pytest.mark.parametrize(
-    ("model", "top"), [({"warm_cache": False}, {}), ({}, {"limits": {"warm_cache": "600k"}})]
-)
-def test_nothing_is_kept_when_off_or_over_the_cap(serve, tmp_path, model, top):
-    gateway = serve(model, **top)
-    gateway.say(LONG)
+@pytest.mark.parametrize("slots", [1, 2])
+def test_chat_that_parts_from_a_restored_one_is_not_answered_from_another(serve, slots):
+    model, card = {"slots": slots, "mtp": "off"}, str(resources.engine_with_card())
+    for question in ("one", "another", "a third"):
+        gateway = serve(model, engine=card)
+        messages = [{"role": "system", "content": f"[loop]{SYSTEM}"}, *user(question)]
+        assert gateway.say(messages=messages, max_tokens=2) == "tick tock "
+        gateway.stop()
+    assert "restored" in gateway.log
+
+
+@pytest.mark.parametrize(("seed", "mtp", "slots"), [(1, 2, 1), (2, "off", 1), (3, "off", 3)])
+def test_no_order_of_events_gives_one_chat_anothers_answer(serve, background, seed, mtp, slots):
+    chance, cues = random.Random(seed), list(ANSWERS)
+    models = {"tiny": {"mtp": mtp, "slots": slots, "args": "--cache-ram 6"}, "other": {}}
+    top = {"models": models, "engine": str(resources.engine_with_card())}
+    gateway = serve(**top)
+    chats = [Chat(n, cues[n % 3], 400, SYSTEM[: 700 + 150 * (n % 2)]) for n in range(6)]
+    for _ in range(45):
+        chat, other = chance.sample(chats, 2)
+        match chance.choices(
+            ["turn", "edit", "pause", "swap", "kill", "restart"], [9, 3, 2, 1, 1, 0.6]
+        ):
+            case ["edit"] if len(chat.history) > 3:
+                del chat.history[chance.randrange(3, len(chat.history), 2) :]
+            case ["pause"]:
+                long = background(
+                    gateway.say, "[loop]", max_tokens=300, headers={"X-Priority": "low"}
+                )
+                other.turn(gateway, headers={"X-Priority": "high"})
+                chat.turn(gateway)
+                assert long.result() == "tick tock " * 150
+            case ["swap"]:
+                gateway.say(model="other")
+            case ["kill"] if pid := gateway.status()["pid"]:
+                os.kill(pid, signal.SIGKILL)
+            case ["restart"]:
+                gateway.process.send_signal(chance.choice([signal.SIGTERM, signal.SIGKILL]))
+                gateway.process.wait()
+                gateway = serve(**top)
+        chat.turn(gateway, chance.choice([5, 300]))
+    assert gateway.metric("gateway_engine_restarts_total", reason="crash") == 0
+
+
+@pytest.mark.timeout(900)
+def test_restored_state_gives_a_cold_reads_probabilities(serve):
+    """The tiny model's attention is silent, so only a real one can show a wrong KV cache."""
+
+    def ask(gateway, messages, **more):
+        fields = {"max_tokens": 1, "logprobs": True, "top_logprobs": 3, "temperature": 0}
+        reply = gateway.chat(messages=messages, **fields, **more)
+        top = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+        return {entry["token"]: entry["logprob"] for entry in top}, reply["timings"]["cache_n"]
+
+    model, chats = {"model": str(fetch_fallback()), "context": 1024}, {}
+    gateway = serve(model)
+    for word in ("apple", "river"):
+        chats[word] = user(f"Remember it: the secret word is {word}. " * 27)
+        ask(gateway, chats[word])
     gateway.stop()
-    assert list(tmp_path.glob("state/*/warm*/*")) == []
-
-
-@pytest.mark.parametrize("is_loaded", [True, False])
-def test_switching_it_off_writes_nothing_and_removes_that_models_files(serve, tmp_path, is_loaded):
-    gateway = serve(models={"other": {}, "tiny": {}})
-    gateway.say(LONG, model="other")
-    gateway.say(LONG, model="tiny")
-    (others,) = files(tmp_path)
-    reload(gateway)
-    if is_loaded:
-        gateway.say(LONG + "more", model="tiny")
-    saves = gateway.log.count("saved a conversation")
-    gateway.write_config(config_of(models={"other": {}, "tiny": {"warm_cache": False}}))
-    wait_for(lambda: files(tmp_path) == [others])
-    gateway.stop()
-    assert (files(tmp_path), gateway.log.count("saved a conversation")) == ([others], saves)
-
-
-def test_engine_that_cannot_save_is_mentioned_once(serve):
-    gateway = serve({"mmproj": resources.model("mmproj"), "mtp": "off"})
-    for _ in range(2):
-        assert gateway.say(LONG[:500]) == GREETING
-        reload(gateway)
-    assert gateway.log.count("the warm cache cannot be saved") == 1
+    gateway, answers = serve(model), []
+    for history in chats.values():
+        history += [{"role": "assistant", "content": "Yes."}, *user("Say only the secret word.")]
+        history += [{"role": "assistant", "content": "It is"}]
+        (warm, reused), (cold, _) = ask(gateway, history), ask(gateway, history, cache_prompt=False)
+        likeliest = max(cold, key=cold.get)
+        assert reused > 256 and warm[likeliest] == pytest.approx(cold[likeliest], abs=0.1)
+        answers.append(json.dumps(sorted(warm)))
+    assert answers[0] != answers[1]

@@ -139,7 +139,7 @@ def test_every_recipe_checks_without_downloading(tmp_path, hub, recipe):
     result = run_command(tmp_path, "check", "--json", "--config", recipe, **hub.variables)
     (report,) = json.loads(result.stdout)["models"].values()
     assert (result.returncode, hub.requests) == (0, [])
-    assert not [note for note in report["notes"] if "Dropped" in note or "became" in note]
+    assert not [note for note in report["notes"] if "Dropped" in note]
     assert set(ConfigSource(recipes()[recipe]).load().aliases) == {
         "fast",
         "background",

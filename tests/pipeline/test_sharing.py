@@ -158,7 +158,8 @@ def test_pause_mid_answer_reads_as_one_reply(shared):
         shared, "[loop]", 40, model="tiny:thinking", max_tokens=1200, thinking_budget_tokens=11
     )
     assert pauses == 1
-    assert text_of(events) == "tick tock " * 594
+    # 1.0.0 takes one more token to close the thought.
+    assert text_of(events) == ("tick tock " * 594)[: 5935 if resources.IS_NEWEST else None]
     assert text_of(events, "reasoning_content").endswith("step008 step009")
     assert len({(event["id"], event["created"]) for event in events}) == 1
     assert sum("role" in event["choices"][0]["delta"] for event in events[:-1]) == 1

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
+from llama_gateway.cache.seat import Outcome
 from llama_gateway.dialects.base import Form
 from llama_gateway.errors import EngineFault, Unavailable
 from llama_gateway.pipeline.attempts import Job, Paused, run_job
@@ -19,7 +20,10 @@ from llama_gateway.tasks import Background, now
 from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.telemetry.records import RequestRecord
 from tests.support.facts import settings_of, shaped
+from tests.support.running import user
 from tests.support.scripted import TOKEN_SECONDS, JumpingLoop, ScriptedHost
+
+READ = {"total": 1000, "processed": 1000, "cache": 0, "time_ms": 2000}
 
 
 class Request(Job):
@@ -29,7 +33,7 @@ class Request(Job):
         self.name, self.priority, self.left = name, priority, tokens
         self.width, self.pausable, self.world = width, pausable, world
         self.lease = self.outcome = self.error = None
-        self.is_writing = False
+        self.is_writing, self.number = False, len(world.requests)
         self.task = asyncio.create_task(self._run())
 
     async def _run(self):
@@ -57,19 +61,28 @@ class Request(Job):
         self.lease.set_pausable(self.pausable and self.lease.may_be_paused)
         self.is_writing = True
         try:
-            async with instance.client.stream(Form.CHAT, {"n_predict": self.left}) as stream:
+            async with (
+                self.lease.model.cache.seat(
+                    instance,
+                    shaped({"messages": user(f"{self.number % 3}" * 4000)}),
+                    lambda: Outcome(READ, 1),
+                    is_urgent=self.lease.is_urgent,
+                    is_streamed=True,
+                ) as seat,
+                instance.client.stream(Form.CHAT, {"n_predict": self.left}) as stream,
+            ):
+                await seat.begun()
                 while await stream.read():
                     self.left -= 1
                     if self.lease.asked_to_pause and self.left:
                         raise Paused
         finally:
             self.is_writing = False
-        self.lease.model.cache.note(self.world.conversation, 1000, awaits_tool=False)
 
 
 class World:
     def __init__(self, folder, background, **top):
-        self.folder, self.top, self.conversation = folder, top, shaped({})
+        self.folder, self.top = folder, top
         self.models = {
             "a": {"model": "a.gguf"},
             "b": {"model": "b.gguf", "slots": 2},
@@ -243,6 +256,20 @@ def test_model_on_disk_is_served_while_the_main_one_downloads(tmp_path):
             assert not world.monitor.is_ready
             await asyncio.sleep(3700)
             assert (world.state("a"), world.monitor.is_ready) == ("ready", True)
+
+    on_jumping_loop(scenario())
+
+
+def test_wide_request_that_has_aged_keeps_no_free_slot_from_an_urgent_one(tmp_path):
+    async def scenario():
+        async with running(tmp_path) as world:
+            world.send("b", "low", 900)
+            await asyncio.sleep(5)
+            world.send("b", "low", 5, 2)
+            await asyncio.sleep(40)
+            await (urgent := world.send("b", "high", 1)).task
+            assert world.answered == [urgent]
+            await world.all_ended()
 
     on_jumping_loop(scenario())
 

@@ -9,6 +9,7 @@ import orjson
 from llama_gateway.catalog.profile import Profile
 from llama_gateway.engine.host import Host
 from llama_gateway.errors import EngineLost, SetupError
+from llama_gateway.launch.capabilities import Capabilities
 from llama_gateway.launch.preparation import Facts
 from llama_gateway.state import fingerprint
 from tests.support.facts import QWEN_35B, binary, machine
@@ -75,8 +76,12 @@ class ScriptedChild:
             if self._host.saves % 2:
                 raise ZeroDivisionError("a fault that nobody foresaw")
             return Response(self, 500, [b"No space left"])
+        if path == "/slots":
+            return Response(self, 200, [b'[{"id": 0}]'])
         if request.get("stream"):
-            return Response(self, 200, [b"data: {}\n\n"] * request["n_predict"], TOKEN_SECONDS)
+            return Response(
+                self, 200, [b"data: {}\n\n"] * request.get("n_predict", 1), TOKEN_SECONDS
+            )
         return Response(self, 200, [b'{"prompt": "", "tokens": [1], "id_slot": 0}'])
 
     async def stop(self, grace):
@@ -102,6 +107,8 @@ class ScriptedChild:
 
 class ScriptedHost(Host):
     def __init__(self):
+        can = Capabilities(restore_clears_checkpoints=True, files_keep_checkpoints=True)
+        self.binary = binary().model_copy(update={"can": can})
         self.children, self.missing, self.saves = [], set(), 0
         self.read_seconds = {}
 
@@ -113,7 +120,11 @@ class ScriptedHost(Host):
 
     async def gather_facts(self, settings, model, profile):
         await asyncio.sleep(0.01)
-        return Facts(model, profile, binary(), machine(), settings.state_dir / "learned.json")
+        return Facts(model, profile, self.binary, machine(), settings.state_dir / "learned.json")
+
+    async def offload(self, work):
+        await asyncio.sleep(0)
+        return work()
 
     async def explain_failed_start(self, failure, plan):
         return failure

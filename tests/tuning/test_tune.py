@@ -68,10 +68,11 @@ def test_knobs_follow_the_placement():
 def test_search_finds_the_newest_builds_options_and_they_launch_as_written(tmp_path):
     plan = plan_of({"args": "-t 6"}, build=NEWEST)
     good = {"draft_sampling": "probabilistic", "ngram_drafts": "ngram-mod", "load_mode": "none"}
-    good |= {"expert_cache": 3584, "cpu_share": 0.8}
+    good |= {"expert_cache": plan.expert_cache_room // 2**29 * 256, "cpu_share": 0.8}
 
     async def measure(candidate, rival):
         speed = 100 * 1.1 ** len(good.items() & candidate.items())
+        speed *= 1.2 - abs(candidate["expert_cache"] - plan.expert_cache_room / 2**21) / 20_000
         return Trial(candidate, speeds=[speed], prefill_tokens_per_second=speed)
 
     search = Search(start := starting_point(plan, True), measure, 2048, plan.expert_cache_room)

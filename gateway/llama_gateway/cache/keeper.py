@@ -18,7 +18,7 @@ from llama_gateway.config.model_config import ModelConfig
 from llama_gateway.config.settings import Settings
 from llama_gateway.engine.host import Host
 from llama_gateway.engine.instance import Instance
-from llama_gateway.errors import ApiError, EngineLost, GatewayError
+from llama_gateway.errors import EngineLost, GatewayError
 from llama_gateway.launch.plan import Plan
 from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.tasks import Background, Changes, helper, now, surviving
@@ -95,10 +95,17 @@ class WarmCache:
 
     @asynccontextmanager
     async def seat(
-        self, shaped: Shaped, outcome: Callable[[], Outcome], *, is_urgent: bool, is_streamed: bool
+        self,
+        instance: Instance,
+        shaped: Shaped,
+        outcome: Callable[[], Outcome],
+        *,
+        is_urgent: bool,
+        is_streamed: bool,
     ) -> AsyncIterator[Seat]:
         """For a request that has been given a slot of the running engine."""
-        assert self._running
+        if not self._running or self._running[0].instance is not instance or instance.failure:
+            raise EngineLost(reached=False)
         slots, shelf = self._running
         seat, is_taken = Seat(slots, shelf, shaped, is_urgent=is_urgent), False
         try:
@@ -129,7 +136,7 @@ class WarmCache:
                 is_free = slots.free and not slots.unplaced
                 due = saving.candidates(is_wanted) if is_free else []
                 if due and not slots.is_wanted:
-                    with surviving("Saving the warm cache"), suppress(EngineLost):
+                    with suppress(EngineLost):
                         await saving.save(due[0])
             if not due:
                 with suppress(TimeoutError):
@@ -154,8 +161,6 @@ class WarmCache:
                     await shelf.committed()
         except TimeoutError:
             self._complain(f"saving took more than {_STOPPING_TIME} s")
-        except ApiError as error:
-            self._complain(str(error)[:200])
 
     async def _forget(self, settings: Settings) -> None:
         """A file of the first format tells its model only through the launch that wrote it."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from llama_gateway.cache.prefixes import Prompt
-from llama_gateway.cache.states import START, Holdings, LiveState, Match, State, match
+from llama_gateway.cache.states import START, Holdings, LiveState, Match, State, match, matches
 
 FEWEST_TOKENS = 256
 # Below this, a conversation's first request may well be a title or a check, and its last.
@@ -46,6 +46,8 @@ class Start(Generic[File]):
     file: File | None = None
     displaced: LiveState | None = None
     """What the slot holds, if that would be lost and is worth keeping."""
+    has_rival: bool = False
+    """If asked to park a copy of that, the engine might take another's state out of RAM."""
     fork: int | None = None
     """The offset at which to stop and save, since other prompts share all before it."""
 
@@ -67,22 +69,22 @@ def choose_start(
     # A slot that would lose nothing is better than one with a little more to offer.
     own = [slot for slot, found in held.items() if _is_own(prompt, found)]
     slot = max(own, key=lambda slot: held[slot].resume.tokens, default=None)
-    if slot is not None and held[slot].resume.offset >= 0.95 * len(prompt.data):
-        return Start(slot, held[slot], displaced=_at_risk(prompt, held[slot]))
+    if slot is not None and held[slot].is_whole and held[slot].shared >= 0.95 * len(prompt.data):
+        return Start(slot, held[slot])
     if slot is None:
         slot = min(free, key=lambda slot: _attachment(holdings.slots[slot]))
-    here = held.get(slot)
-    start: Start[File] = Start(slot, here, displaced=here and _at_risk(prompt, here))
-    whole = here.state if here and here.state.tokens >= _WORTH_MOVING else None
-    whole = here.state if here and here.state.is_paused else whole
-    parked = [match(prompt, state) for state in holdings.parked]
+    here, parked = held.get(slot), matches(prompt, holdings.parked)
+    displaced = here and _at_risk(here)
+    has_rival = bool(here and displaced and any(_is_rival(found, here) for found in parked))
+    start: Start[File] = Start(slot, here, displaced=displaced, has_rival=has_rival)
     # Fetching takes it out of the RAM cache, so only its own conversation may.
     best = _best(found for found in parked if _is_own(prompt, found))
     if best and best.resume.tokens >= start.tokens + (1 if best.state.is_paused else _WORTH_MOVING):
-        start = Start(slot, best, parked=best.state, displaced=whole)
-    stored = [match(prompt, file) for file in files]
-    if found := best_file(stored, start.tokens, speeds):
-        start = Start(slot, found, file=found.state, displaced=here and _at_risk(prompt, here))
+        start = Start(slot, best, parked=best.state, displaced=displaced)
+    stored = matches(prompt, files)
+    at_hand = max(start.tokens - FEWEST_TOKENS, 0) if start.has_rival else start.tokens
+    if found := best_file(stored, at_hand, speeds):
+        start = Start(slot, found, file=found.state, displaced=displaced)
     if start.parked:
         return start
     others: list[Match[State]] = [*held.values(), *parked, *stored]
@@ -109,7 +111,11 @@ def _is_own(prompt: Prompt, found: Match[LiveState]) -> bool:
     return found.is_whole or found.shared > prompt.opening
 
 
-def _at_risk(prompt: Prompt, found: Match[LiveState]) -> LiveState | None:
+def _is_rival(parked: Match[LiveState], held: Match[LiveState]) -> bool:
+    return parked.shared_tokens >= max(held.shared_tokens - _WORTH_MOVING, parked.state.tokens / 4)
+
+
+def _at_risk(found: Match[LiveState]) -> LiveState | None:
     state = found.state
     if found.is_whole:
         return None
@@ -141,9 +147,9 @@ def _fork(
     return furthest.shared if tokens - kept >= FEWEST_TOKENS else None
 
 
-def unsaved_tokens(state: LiveState, prompt: Prompt, files: Iterable[State]) -> int:
+def unsaved_tokens(state: LiveState, prompt: Prompt, files: Sequence[State]) -> int:
     covered = 0
-    for found in (match(prompt, file) for file in files):
+    for found in matches(prompt, files):
         is_same = found.state.outline.end == state.outline.end
         covered = max(covered, found.state.tokens if is_same else found.resume.tokens)
     return state.tokens - covered

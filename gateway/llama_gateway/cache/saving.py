@@ -8,17 +8,18 @@ from llama_gateway.cache.boundaries import next_turns_start
 from llama_gateway.cache.prefixes import Prompt
 from llama_gateway.cache.shelf import Shelf
 from llama_gateway.cache.slots import Slots
-from llama_gateway.cache.states import LiveState, match
+from llama_gateway.cache.states import LiveState, matches
 from llama_gateway.dialects.base import Form
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.quirks import exact_match
-from llama_gateway.errors import ApiError
+from llama_gateway.errors import ApiError, EngineLost
 from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.tasks import surviving
 
 # It may read a micro-batch again, and never a conversation that has gone.
 _MOST_READ_AGAIN = 2200
 _NOTHING_STRICT = dict.fromkeys(
-    ("grammar", "json_schema", "response_format", "logprobs", "n_probs")
+    ("grammar", "json_schema", "response_format", "logprobs", "top_logprobs", "n_probs")
 )
 
 
@@ -47,6 +48,10 @@ class Saving:
 
     async def save(self, state: LiveState, *, in_haste: bool = False) -> None:
         """`in_haste`, it may leave out the last micro-batch rather than read that again."""
+        with surviving("Saving the warm cache", but=EngineLost):
+            await self._save(state, in_haste=in_haste)
+
+    async def _save(self, state: LiveState, *, in_haste: bool) -> None:
         slots, holdings, shaped = self._slots, self._slots.holdings, state.shaped
         if not shaped or state not in holdings.states:
             return
@@ -96,7 +101,7 @@ class Saving:
         return slot, slots.relabel(slot, state, tokens=len(tokens), points=points, shaped=None)
 
     def _gains(self, prompt: Prompt, tokens: int) -> bool:
-        return all(match(prompt, file).resume.tokens < tokens for file in self._shelf.files)
+        return all(found.resume.tokens < tokens for found in matches(prompt, self._shelf.files))
 
     async def _read(
         self, state: LiveState, form: Form, request: Json, slot: int | None

@@ -12,14 +12,14 @@ from llama_gateway.cache.prefixes import Point, Prompt
 from llama_gateway.cache.saving import Saving
 from llama_gateway.cache.shelf import Shelf
 from llama_gateway.cache.slots import Slots
-from llama_gateway.cache.states import LiveState, Match, State, match
+from llama_gateway.cache.states import LiveState, Match, State, match, matches
 from llama_gateway.config.flags import number_of
 from llama_gateway.dialects.base import Form
 from llama_gateway.dialects.wire import Json
-from llama_gateway.errors import ApiError
+from llama_gateway.errors import ApiError, EngineLost
 from llama_gateway.launch.memory import DEFAULT_UBATCH
 from llama_gateway.shaping.shaped import Shaped
-from llama_gateway.tasks import now
+from llama_gateway.tasks import now, surviving
 
 # The engine leaves checkpoints so many tokens before a prompt's end, and a micro-batch before that.
 _LEAD = 4
@@ -102,7 +102,7 @@ class Seat:
             return None
         # The engine reads on for a batch after it is told to stop.
         batch = number_of(self._slots.plan.flags, "--batch-size", 2048)
-        stored = (match(self._prompt, file) for file in self._shelf.files)
+        stored = matches(self._prompt, self._shelf.files)
         found = policy.best_file(stored, progress["cache"] + batch, self._shelf.speeds)
         return found.state if found else None
 
@@ -121,7 +121,8 @@ class Seat:
         if is_sound:
             self._unread = self.fork.state
             self._resume = match(self._prompt, self.fork.state)
-            await self._shelf.save(self._slot, self.fork.state, self.fork.path)
+            with surviving("Saving the warm cache", but=EngineLost):
+                await self._shelf.save(self._slot, self.fork.state, self.fork.path)
         else:
             await self._slots.wipe(self._slot)
 
@@ -159,18 +160,19 @@ class Seat:
         self._resume, slot, displaced = start.resume, start.slot, start.displaced
         must_park = bool(displaced and holdings.can_park(displaced))
         stays = not start.parked and not start.file and start.tokens >= policy.FEWEST_TOKENS
+        may_copy = not start.has_rival or self._is_urgent or bool(displaced and displaced.is_paused)
         if start.parked:
             if (held := holdings.slots[slot]) and self._may_be_preferred(held):
                 await slots.park_one()
             holdings.forget(start.parked)
             self._is_engines_choice = self._expects_parked = True
-        elif must_park and stays and may_leave_choice and len(slots.free) == 1:
-            self._is_engines_choice = True  # That parks a copy, and goes on from the slot.
         elif must_park and not stays:
             slot = chosen if (chosen := await slots.park_one()) in slots.free else slot
             self._resume = None
+        elif must_park and may_copy and may_leave_choice and len(slots.free) == 1:
+            self._is_engines_choice = True  # That parks a copy, and goes on from the slot.
         elif must_park and displaced:
-            await self._insure(displaced, is_displaced=True, is_parked=False)
+            await self._insure(displaced, is_parked=False)
         if self._is_engines_choice:
             await slots.wipe_adapters()
         else:
@@ -248,9 +250,9 @@ class Seat:
         state.awaits_tool, state.is_paused = outcome.awaits_tool, outcome.is_paused
         if shaped.form is not Form.CHAT:  # It has no turns to count.
             state.is_continued = bool(self._resume and self._resume.is_whole)
-        for file in self._shelf.files if self._is_stale() else ():
-            if match(prompt, file).is_whole:
-                file.touch(state.used)
+        for found in matches(prompt, self._shelf.files) if self._is_stale() else ():
+            if found.is_whole:
+                found.state.touch(state.used)
         return state
 
     def _is_stale(self) -> bool:

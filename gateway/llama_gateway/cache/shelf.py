@@ -15,7 +15,7 @@ from llama_gateway.cache.files import StoredState, stamp_of
 from llama_gateway.cache.keys import state_key
 from llama_gateway.cache.prefixes import Prompt
 from llama_gateway.cache.slots import Slots
-from llama_gateway.cache.states import LiveState, State, match
+from llama_gateway.cache.states import LiveState, State, matches
 from llama_gateway.cache.store import NoRoom, Store
 from llama_gateway.dialects.base import Form
 from llama_gateway.engine.host import Host
@@ -165,7 +165,9 @@ class Shelf:
             await self._owner.host.offload(partial(self._store.adopt, old.path, file))
 
     def _outdated_by(self, prompt: Prompt) -> list[StoredState]:
-        return [f for f in self.files if not f.is_beginning and match(prompt, f).is_whole]
+        return [
+            m.state for m in matches(prompt, self.files) if m.is_whole and not m.state.is_beginning
+        ]
 
     def _as_file(self, state: LiveState, path: Path, *, is_beginning: bool) -> StoredState:
         points = state.points

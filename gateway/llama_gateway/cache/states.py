@@ -1,10 +1,15 @@
 """What the engine has read, wherever it lies now: in a slot, in its RAM cache or in a file."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 from llama_gateway.cache.prefixes import Outline, Point, Prompt
 from llama_gateway.shaping.shaped import Shaped
+
+_NEAREST = 16
+_MOST_PARKED = 128
+_MOST_PROMPT_BYTES = 16 * 1024**2
 
 
 @dataclass(eq=False, kw_only=True)
@@ -66,6 +71,27 @@ def match(prompt: Prompt, state: SomeState) -> Match[SomeState]:
     return Match(state, shared, START)
 
 
+def matches(prompt: Prompt, states: Sequence[SomeState]) -> list[Match[SomeState]]:
+    """Of those that could matter: the ones that it contains, and the few that share most."""
+    if len(states) <= _NEAREST:
+        return [match(prompt, state) for state in states]
+    mine = prompt.marks
+    rows = [(state, state.outline.marks) for state in states]
+    within = [
+        s for s, marks in rows if 0 < (n := len(marks)) <= len(mine) and marks[-1] == mine[n - 1]
+    ]
+    low, high, nearest = 0, len(mine), []
+    while low < high:
+        block = (low + high) // 2
+        deeper = [row for row in rows if len(row[1]) > block and row[1][block] == mine[block]]
+        if len(deeper) > _NEAREST:
+            rows, low = deeper, block + 1
+        else:
+            nearest, high = deeper, block
+    chosen = dict.fromkeys([*within, *(state for state, _ in (*nearest, *rows[-_NEAREST:]))])
+    return [match(prompt, state) for state in chosen]
+
+
 @dataclass
 class Holdings:
     """What one engine is believed to hold. Its RAM cache cannot be listed, so it is mirrored."""
@@ -102,7 +128,3 @@ class Holdings:
     def forget(self, state: LiveState) -> None:
         self.parked = [other for other in self.parked if other is not state]
         self.slots = [None if other is state else other for other in self.slots]
-
-
-_MOST_PARKED = 128
-_MOST_PROMPT_BYTES = 16 * 1024**2

@@ -23,7 +23,7 @@ from llama_gateway.launch.stub_models import write_blank_hybrid
 from llama_gateway.state import cache_dir, read_record, write_record
 
 _CONTEXT = 512
-_LONGEST_PROBE = 30
+_LONGEST_PROBE = 20
 _TRACE = "4"
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ def probed(binary: Binary) -> Binary:
             with tempfile.TemporaryDirectory() as folder:
                 probing = _Probe(binary, Path(folder), spelling).run()
                 write_record(record, can := asyncio.run(asyncio.wait_for(probing, _LONGEST_PROBE)))
-        except (EngineLost, ApiError, OSError, KeyError):
+        except (EngineLost, ApiError, OSError, LookupError, TypeError, ValueError):
             log.info("%s could not be probed, so every workaround stays on.", binary.path)
     return binary.model_copy(update={"can": can or Capabilities()})
 

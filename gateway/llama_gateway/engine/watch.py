@@ -5,11 +5,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from llama_gateway.engine.client import EngineClient, Health
-from llama_gateway.errors import Unavailable
+from llama_gateway.errors import ApiError, EngineLost, Unavailable
 from llama_gateway.launch.failures import Cause, Failure
 from llama_gateway.tasks import now
 
 _LONGEST_INTERVAL = 1.5
+_DEADLOCK_AFTER = 3
 _BUSY_SHARE = 0.1
 # A hung GPU can spin a core, so being busy excuses silence for only this many time-outs.
 _BUSY_PATIENCE = 10
@@ -37,6 +38,28 @@ class StallWatch:
                 # Capped, so that a laptop's sleep does not count against the engine.
                 if failure := self._judge(health, min(now() - began, 2 * interval)):
                     return failure
+                if health is Health.READY and await self._is_deadlocked():
+                    return Failure(Cause.KILLED, "llama-server hangs, as it can on SIGTERM.")
+
+    async def _is_deadlocked(self) -> bool:
+        """Its signal handler can wait for a lock that it holds itself, while /health passes."""
+        activity = self._client.activity
+
+        def is_only_decoding() -> bool:
+            return bool(activity.token_waits.open and not activity.unseen_waits.open)
+
+        if self._silent < _LONGEST_INTERVAL or not is_only_decoding():
+            return False
+        cpu, tokens = self._cpu_seconds(), activity.token_waits.answered
+        try:
+            async with asyncio.timeout(_DEADLOCK_AFTER):
+                await self._client.slots()
+        except TimeoutError:
+            is_still = self._cpu_seconds() - cpu < 0.02 and tokens == activity.token_waits.answered
+            return is_still and is_only_decoding()
+        except (EngineLost, ApiError):
+            pass
+        return False
 
     def _judge(self, health: Health, elapsed: float) -> Failure | None:
         is_closed = health is Health.CLOSED and not self._is_loading

@@ -103,7 +103,9 @@ def diagnose(exit_code: int, lines: Sequence[str], *, drafting_on_image: bool) -
     """The last lines can be lost at exit, so the cause may stay unknown."""
     if known := recognise(lines):
         return known
-    if exit_code >= 0:
+    if exit_code == 0:
+        return Failure(Cause.KILLED, "llama-server exited with code 0, as it does on SIGTERM.")
+    if exit_code > 0:
         return Failure(Cause.CRASH, f"llama-server exited with code {exit_code}.")
     name = next((s.name for s in signal.Signals if s == -exit_code), f"signal {-exit_code}")
     if name in ("SIGKILL", "SIGTERM"):

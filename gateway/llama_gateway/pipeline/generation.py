@@ -74,7 +74,7 @@ class Generation(Job):
         transcript.begin_run()
         self._is_pausing = False
         seating = lease.model.cache.seat(
-            self._shaped, self._outcome, is_urgent=lease.is_urgent, is_streamed=True
+            instance, self._shaped, self._outcome, is_urgent=lease.is_urgent, is_streamed=True
         )
         try:
             async with seating as seat:

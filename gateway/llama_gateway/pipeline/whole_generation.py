@@ -45,7 +45,7 @@ class WholeGeneration(Job):
         record.adjust(shaped.adjustments)
         lease = self._lease
         async with lease.model.cache.seat(
-            shaped, self._outcome, is_urgent=lease.is_urgent, is_streamed=False
+            instance, shaped, self._outcome, is_urgent=lease.is_urgent, is_streamed=False
         ) as seat:
             request = shaped.request | seat.placement
             await seat.begun()

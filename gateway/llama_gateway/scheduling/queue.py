@@ -64,7 +64,10 @@ class SlotQueue:
         eligible = [request for request in eligible if request.width]
         eligible.sort(key=lambda request: (request.priority, request.arrival))
         free = slots - self.held
-        while eligible and min((chosen := self._choose(eligible, now)).width, slots) <= free:
+        while (
+            eligible
+            and min((chosen := self._choose(eligible, slots, free, now)).width, slots) <= free
+        ):
             # Never two by age in a row, or a long batch would bury the urgent request.
             self._may_age = chosen is eligible[0]
             eligible.remove(chosen)
@@ -103,8 +106,13 @@ class SlotQueue:
             or (request.priority < least_urgent and not request.needs_next_launch)
         ]
 
-    def _choose(self, by_priority: list[SlotRequest], now: float) -> SlotRequest:
+    def _choose(
+        self, by_priority: list[SlotRequest], slots: int, free: int, now: float
+    ) -> SlotRequest:
         if not self._may_age:
             return by_priority[0]
         firsts = {request.priority: request for request in reversed(by_priority)}
-        return min(firsts.values(), key=lambda request: request.rank(now))
+        aged, urgent = min(firsts.values(), key=lambda request: request.rank(now)), by_priority[0]
+        # Waiting for a wide one's slots would be waiting for replies that the urgent one may pause.
+        outranks = any(r.pausable and r.priority > urgent.priority for r in self.running)
+        return urgent if outranks and min(aged.width, slots) > free else aged

@@ -97,6 +97,8 @@ class Tuner:
             **(mode.sampling() if mode else {}),
         }
         for task in _TASKS:
+            if trial.speeds and len(TASKS[task]) + 2 * MAX_TOKENS > instance.context:
+                continue  # No token is shorter than a byte.
             request: Json = {
                 "messages": [{"role": "user", "content": TASKS[task]}],
                 "n_predict": MAX_TOKENS,

@@ -1,0 +1,15 @@
+"""Installs conda-forge's packages into a folder. Run: python -m tests.support.programs DIR SPEC…"""
+
+import asyncio
+import sys
+
+import rattler
+
+
+async def install(prefix, *specs):
+    machine = rattler.VirtualPackage.detect()
+    records = await rattler.solve(["conda-forge"], specs, virtual_packages=machine)
+    await rattler.install(records, prefix, show_progress=False)
+
+
+asyncio.run(install(*sys.argv[1:]))
