@@ -72,7 +72,9 @@ class Requests:
                 thought += getattr(chunk.choices[0].delta, "reasoning_content", "")
                 answer += chunk.choices[0].delta.content or ""
         steps = "".join(f" step{step:03}" for step in range(1, 8))
-        return (thought, answer), (f"Thinking:{steps}", "tick tock " * (5 + n % 31))
+        # 1.0.0 takes one more token to close the thought.
+        right = ("tick tock " * (5 + n % 31))[: -5 if resources.IS_NEWEST else None]
+        return (thought, answer), (f"Thinking:{steps}", right)
 
     async def signed(self, n, **common):
         grammar = {"grammar": f'root ::= "#{n}"'}

@@ -187,7 +187,9 @@ def test_long_wait_is_kept_alive_and_a_late_verdict_is_an_error_event(serve, bac
         with gateway.stream(text) as lines:
             assert next(lines) == ": keep-alive"
             waiting.wait(timeout=30)
-            return [line for line in lines if line != ": keep-alive"]
+            return [
+                line for line in lines if line != ": keep-alive" and '"delta":{},"f' not in line
+            ]
 
     fitting = background(read, "hi")
     ending = read("x" * 3000)

@@ -165,16 +165,15 @@ def test_haproxy_keeps_conversations_together_and_one_host_drains_under_load(
         def served():
             return [host.metric("gateway_requests_total", status="200") for host in hosts]
 
-        for n in range(12):
-            before = served()
-            mark = [
-                {"headers": {"X-Conversation-Id": f"c{n}"}},
-                {"prompt_cache_key": f"c{n}"},
-                {"user": f"c{n}"},
-            ][n % 3]
-            assert [front.say(**mark) for _ in range(3)] == [GREETING] * 3
-            assert sorted(now - then for now, then in zip(served(), before, strict=True)) == [0, 3]
-        assert all(served())
+        headers = ["X-Conversation-Id", "X-Claude-Code-Session-Id", "session-id", "x-session-id"]
+        for name in (*headers, "prompt_cache_key", "user"):
+            used = set()
+            for n in range(8):
+                before, mark = served(), {name: f"c{n}"}
+                for _ in range(2):
+                    assert front.say(**{"headers": mark} if name in headers else mark) == GREETING
+                used.add(tuple(now - then for now, then in zip(served(), before, strict=True)))
+            assert used == {(0, 2), (2, 0)}, name
         with front.stream(
             "[loop]"
         ) as lines:  # It would never end, so it cannot have been buffered.

@@ -10,7 +10,7 @@ from filelock import FileLock
 from llama_gateway.catalog.fallback import fetch_fallback
 from llama_gateway.launch.builds.conda import install_engine
 from llama_gateway.state import cache_dir, fingerprint, write_atomically
-from tests.support import source_build, tiny_models
+from tests.support import agent_model, source_build, tiny_models
 
 NEWEST, WITH_MTP, WITHOUT_MTP, WITHOUT_FIT = "1.0.0", "9222", "8646", "6999"
 UNDER_TEST = os.environ.get("TEST_ENGINE", WITH_MTP)
@@ -59,6 +59,15 @@ def model(name):
             tiny_models.write_all(folder)
             (folder / "complete").touch()
     return str(folder / f"tiny-{name}.gguf")
+
+
+@cache
+def model_for_agents():
+    name = f"agents-{fingerprint(Path(agent_model.__file__).read_text())}.gguf"
+    if not (path := Path(model("plain")).with_name(name)).exists():
+        agent_model.write(path.with_suffix(".partial"))
+        path.with_suffix(".partial").replace(path)
+    return str(path)
 
 
 def fetch_engines():

@@ -16,7 +16,7 @@ from llama_gateway.dialects.base import Dialect
 from llama_gateway.dialects.wire import parse_body
 from llama_gateway.errors import ApiError, InvalidRequest
 from llama_gateway.pipeline.call import Body, Call
-from llama_gateway.pipeline.retrieval import Embedding, Reranking
+from llama_gateway.pipeline.retrieval import Embedding, NativeEmbedding, Reranking
 from llama_gateway.pipeline.service import Service
 from llama_gateway.pool.admission import Arrival
 from llama_gateway.pool.pool import Pool, stopping
@@ -30,12 +30,14 @@ log = logging.getLogger(__name__)
 class _Route(NamedTuple):
     handle: Callable[[Call], Awaitable[None]]
     dialect: Dialect = openai.CHAT
-    streams: bool = False
 
 
 def _routes(service: Service) -> dict[str, _Route]:
     def generating(dialect: Dialect) -> _Route:
-        return _Route(partial(service.generate, dialect=dialect), dialect, streams=True)
+        return _Route(partial(service.generate, dialect=dialect), dialect)
+
+    def counting(dialect: Dialect) -> _Route:
+        return _Route(partial(service.count_tokens, dialect=dialect), dialect)
 
     either_way = {
         "/chat/completions": generating(openai.CHAT),
@@ -43,12 +45,16 @@ def _routes(service: Service) -> dict[str, _Route]:
         "/responses": generating(responses.RESPONSES),
         "/embeddings": _Route(partial(service.retrieve, batch=Embedding)),
         "/rerank": _Route(partial(service.retrieve, batch=Reranking)),
+        "/reranking": _Route(partial(service.retrieve, batch=Reranking)),
+        "/messages": generating(anthropic.MESSAGES),
+        "/messages/count_tokens": counting(anthropic.MESSAGES),
+        "/responses/input_tokens": counting(responses.RESPONSES),
+        "/chat/completions/input_tokens": counting(openai.CHAT),
     }
     return {
         **either_way,
         **{f"/v1{path}": route for path, route in either_way.items()},
-        "/v1/messages": generating(anthropic.MESSAGES),
-        "/v1/messages/count_tokens": _Route(service.count_tokens, anthropic.MESSAGES),
+        "/embedding": _Route(partial(service.retrieve, batch=NativeEmbedding)),
         "/completion": generating(openai.NATIVE),
         "/infill": generating(openai.INFILL),
         "/tokenize": _Route(partial(service.use_tokenizer, backwards=False)),
@@ -140,10 +146,10 @@ class Calls:
 
         try:
             body = await self._parse(receive, headers, arrival, record)
-            if route.streams and body.options.get("stream") is True:
-                reply.expect_stream()
             with helper(cancel_on_disconnect, "Watching a connection"):
-                await route.handle(Call(body, arrival, priority, _patience(headers), record, reply))
+                await route.handle(
+                    Call(body, headers, arrival, priority, _patience(headers), record, reply)
+                )
         finally:
             self._pool.admission.left(arrival)
 
@@ -168,6 +174,7 @@ def _priority(headers: dict[bytes, bytes]) -> str | None:
 def _patience(headers: dict[bytes, bytes]) -> float | None:
     """Just short of the client's time-out, after which Hermes would turn to a cloud model."""
     with suppress(ValueError):
-        if (timeout := float(headers.get(b"x-stainless-read-timeout", 0))) > 0:
+        stated = headers.get(b"x-stainless-read-timeout") or headers.get(b"x-stainless-timeout")
+        if (timeout := float(stated or 0)) > 0:
             return timeout - min(timeout / 5, 2)
     return None

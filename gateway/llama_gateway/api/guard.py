@@ -16,7 +16,7 @@ from llama_gateway.config.values import Address
 from llama_gateway.dialects.errors import anthropic_error, openai_error
 from llama_gateway.errors import ApiError
 
-_OPEN_PATHS = ("/", "/health", "/ready")
+_OPEN_PATHS = ("/", "/health", "/v1/health", "/ready")
 _DASHBOARD_FILES = "/dashboard/"
 _REQUEST_ID = re.compile(rb"[!-~]{1,128}")
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d+)?")
@@ -26,7 +26,7 @@ Headers = dict[bytes, bytes]
 
 
 def error_response(error: ApiError, path: str) -> Response:
-    shape = anthropic_error if path.startswith("/v1/messages") else openai_error
+    shape = anthropic_error if path.startswith(("/v1/messages", "/messages")) else openai_error
     return JSONResponse(shape(error), error.status, error_headers(error))
 
 

@@ -43,16 +43,18 @@ class HttpReply:
         self._last_write = 0.0
         self._keep_alives = ExitStack()
 
-    def expect_stream(self) -> None:
+    def write_with(self, writer: Writer, *, streamed: bool) -> None:
         """Headers wait for the engine's verdict, but not for so long that a proxy gives up."""
-        timer = asyncio.get_running_loop().call_later(VERDICT_WAIT, self._start_keeping_alive)
-        self._keep_alives.callback(timer.cancel)
+        self._writer = writer
+        if streamed:
+            timer = asyncio.get_running_loop().call_later(VERDICT_WAIT, self._start_keeping_alive)
+            self._keep_alives.callback(timer.cancel)
 
     def close(self) -> None:
         self._keep_alives.close()
 
-    def begin(self, writer: Writer, *, streamed: bool) -> None:
-        self._writer, self._collected = writer, None if streamed else []
+    def begin(self, *, streamed: bool) -> None:
+        self._collected = None if streamed else []
 
     async def put(self, chunks: list[Json]) -> None:
         assert self._writer
@@ -118,8 +120,9 @@ class HttpReply:
         self._keep_alives.enter_context(helper(self._keep_alive, "Keeping a stream alive"))
 
     async def _keep_alive(self) -> None:
+        assert self._writer
         while True:
             if (due := self._last_write + _KEEP_ALIVE_EVERY - time.monotonic()) > 0:
                 await asyncio.sleep(due)
             else:
-                await self._write(KEEP_ALIVE)
+                await self._write(KEEP_ALIVE + self._writer.idle())

@@ -54,6 +54,7 @@ def _public(pool: Pool, monitor: Monitor) -> APIRouter:
     router = APIRouter()
 
     @router.get("/health")
+    @router.get("/v1/health")
     async def health() -> Response:
         return JSONResponse({"status": "ok"})
 
@@ -68,11 +69,14 @@ def _public(pool: Pool, monitor: Monitor) -> APIRouter:
     async def metrics() -> Response:
         return Response(await monitor.metrics(), media_type="text/plain; version=0.0.4")
 
+    @router.get("/models")
     @router.get("/v1/models")
     async def models() -> Response:
         described = [monitor.describe(target) for target in all_targets(pool.settings)]
-        return JSONResponse({"object": "list", "data": described})
+        page = {"has_more": False, "first_id": described[0]["id"], "last_id": described[-1]["id"]}
+        return JSONResponse({"object": "list", "data": described, **page})
 
+    @router.get("/models/{name:path}")
     @router.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         if not (target := find_target(name, pool.settings)):

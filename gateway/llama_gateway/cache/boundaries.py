@@ -27,14 +27,17 @@ async def tokens_before(
     texts = list(_FREE_TEXT.finditer(prompt.data, 0, offset))
     if shaped.form is not Form.CHAT or not texts or _MEDIA.search(prompt.data, 0, offset):
         return [], 0
-    parts = {key: shaped.request.get(key) for key in ("chat_template_kwargs", "tools", "messages")}
+    parts = {"tools": shaped.shown_tools, "messages": shaped.request["messages"]}
     source, length = orjson.dumps(parts), len(texts[-1][1])
     if not (text := next(islice(_FREE_TEXT.finditer(source), len(texts) - 1, None), None)):
         return [], 0
     for cut in range(text.start(1) + length, text.start(1) + length - _LONGEST_ESCAPE, -1):
         with suppress(orjson.JSONDecodeError):  # The cut is inside a character or an escape.
             varied = orjson.loads(b"%b\\u0001%b" % (source[:cut], source[cut:]))
-            other = shaped.request | {key: value for key, value in varied.items() if value}
+            other = shaped.request | {"messages": varied["messages"]}
+            if varied["tools"]:
+                options = other["chat_template_kwargs"] | {"tools": varied["tools"]}
+                other["chat_template_kwargs"] = options
             whole = await client.tokenize(await client.render(shaped.request))
             shared = _common(whole, await client.tokenize(await client.render(other)))
             return shared[: -_UNSETTLED if length else None], len(whole)

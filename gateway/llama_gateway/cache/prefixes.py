@@ -57,7 +57,7 @@ class Prompt:
             extra = orjson.dumps(shaped.options.get("input_extra"))
             return cls(b"".join([shaped.form.encode(), extra, shaped.prompt[:-1]]))
         options = orjson.dumps(rendering_options(shaped, traits), option=orjson.OPT_SORT_KEYS)
-        tools = orjson.dumps(shaped.options.get("tools"))
+        tools = orjson.dumps(shaped.shown_tools)
         return cls(b"".join([options, tools, without_wrappers(shaped.prompt[:-1])]))
 
     @cached_property
@@ -116,6 +116,7 @@ class Prompt:
 def rendering_options(shaped: Shaped, traits: TemplateTraits) -> dict[str, object]:
     """Most templates heed the thinking switch only in the turn that they open."""
     options = dict(shaped.options.get("chat_template_kwargs") or {})
+    options.pop("tools", None)
     if not traits.thinking_changes_history:
         options.pop("enable_thinking", None)
     return options

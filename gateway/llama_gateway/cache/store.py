@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from llama_gateway.cache import policy, version_1
+from llama_gateway.cache import policy, thread_tools, version_1
 from llama_gateway.cache.files import StoredState
 from llama_gateway.cache.ledger import Ledger
 from llama_gateway.cache.states import State
@@ -156,8 +156,9 @@ class Store:
         if self.folder.exists():
             (self._state_dir / "warm-cleared").touch(mode=0o600)
         self.remove(self._items())
-        for leftover in self.folder.glob("*.json"):
-            leftover.unlink(missing_ok=True)
+        for folder in (self.folder, self._state_dir / thread_tools.FOLDER):
+            for leftover in folder.glob("*.json"):
+                leftover.unlink(missing_ok=True)
         return size
 
     def cleared_at(self) -> float:

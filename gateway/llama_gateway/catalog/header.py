@@ -19,7 +19,9 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _LONGEST_KEPT_ARRAY = 1024
-_CODE_MARKER = re.compile(rb"<\|?(?:fim[_-](?:prefix|suffix|middle)|file_sep|repo_name)\|?>")
+_CODE_MARKER = re.compile(
+    rb"<\|?(?:fim[_-](?:prefix|suffix|middle)|file_sep|repo_name|tool_call)\|?>"
+)
 _LOSSLESS = ("gpt2", "llama", "gemma4")
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 

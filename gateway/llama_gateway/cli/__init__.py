@@ -12,6 +12,7 @@ from llama_gateway.cli import (
     connect,
     engine,
     init,
+    launch,
     pull,
     serve,
     service,
@@ -36,6 +37,7 @@ for command in (
     service.service,
     status.status,
     connect.connect,
+    launch.launch,
     bench.bench,
 ):
     app.command()(command)

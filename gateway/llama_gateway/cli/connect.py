@@ -1,10 +1,10 @@
+import sys
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
 from llama_gateway.cli import options
-from llama_gateway.errors import GatewayError
 
 
 class Client(StrEnum):
@@ -12,6 +12,10 @@ class Client(StrEnum):
     HERMES = "hermes"
     LIGHTRAG = "lightrag"
     CURL = "curl"
+    CLAUDE = "claude"
+    CODEX = "codex"
+    OPENCODE = "opencode"
+    QWEN = "qwen"
 
 
 def connect(
@@ -23,16 +27,15 @@ def connect(
 ) -> None:
     """Print a client's configuration for a running gateway."""
     from llama_gateway.cli import snippets
+    from llama_gateway.cli.agents import AGENTS
     from llama_gateway.cli.remote import Remote
 
-    remote = Remote.find(url, api_key, config)
-    entries = remote.ask("/v1/models").get("data", [])
-    chats = [e for e in entries if e.get("kind") == "chat" and model in (None, e["id"])]
-    if not chats:
-        raise GatewayError(
-            f"{remote.url} is no llama-gateway with a chat model {model or ''}".strip()
-        )
-    offer = snippets.Offer(remote, entries, chats[0])
+    offer = snippets.Offer.of(Remote.find(url, api_key, config), model)
+    if agent := AGENTS.get(client):
+        if warning := agent.context_warning(offer.context):
+            print(f"warning: {warning}", file=sys.stderr)
+        print(agent.set_up(offer).text)
+        return
     writers = {
         Client.CONTINUE: snippets.for_continue,
         Client.HERMES: snippets.for_hermes,

@@ -10,6 +10,7 @@ from ruamel.yaml import YAML
 from llama_gateway.cli.curl import curl_line
 from llama_gateway.cli.remote import Remote
 from llama_gateway.dialects.wire import Json
+from llama_gateway.errors import GatewayError
 
 _HERMES_LEAST_CONTEXT = 64000
 # Each task's kind of work, and its time-out in seconds.
@@ -40,6 +41,24 @@ class Offer:
     remote: Remote
     entries: list[Json]
     chat: Json
+
+    @classmethod
+    def of(cls, remote: Remote, model: str | None) -> "Offer":
+        entries = remote.ask("/v1/models").get("data", [])
+        chats = [e for e in entries if e.get("kind") == "chat" and model in (None, e["id"])]
+        if not chats:
+            problem = f"{remote.url} is no llama-gateway with a chat model {model or ''}"
+            raise GatewayError(f"{problem.strip()}. See the names at /v1/models.")
+        return cls(remote, entries, chats[0])
+
+    @property
+    def context(self) -> int:
+        return int(self.chat["context_length"])
+
+    @property
+    def main(self) -> str:
+        """For an agent's own turns: the name that was asked for, if that has a mode."""
+        return str(self.chat["id"]) if self.chat["mode"] else self.in_mode("coding")
 
     @property
     def base(self) -> str:

@@ -49,7 +49,8 @@ def read_request(body: Json) -> Json:
 def _tool(tool: Json) -> Json:
     if str(tool.get("type")).startswith(_HOSTED_TOOLS):
         return tool
-    return function_tool(tool, tool.get("input_schema") or {"type": "object"})
+    flat = function_tool(tool, tool.get("input_schema") or {"type": "object"})
+    return flat | {"defer_loading": True} if tool.get("defer_loading") else flat
 
 
 def _messages(message: Json, param: str) -> list[Json]:
@@ -104,6 +105,9 @@ def _image_url(source: Json, param: str) -> object:
 
 
 class MessagesWriter(BlockWriter):
+    def idle(self) -> bytes:
+        return named_event("ping", {})
+
     def start(self) -> bytes:
         return named_event("message_start", {"message": self.result() | {"stop_reason": None}})
 
@@ -139,12 +143,14 @@ class MessagesWriter(BlockWriter):
 
     def _stop(self) -> Json:
         reason = _STOP_REASONS.get(self.finish_reason or "", "end_turn")
-        return {"stop_reason": reason, "stop_sequence": None}
+        reason = "stop_sequence" if self.stop_sequence else reason
+        return {"stop_reason": reason, "stop_sequence": self.stop_sequence}
 
     def _usage(self) -> Json:
         return {
             "input_tokens": self.prompt_tokens - self.cached_tokens,
             "cache_read_input_tokens": self.cached_tokens,
+            "cache_creation_input_tokens": 0,
             "output_tokens": self.output_tokens,
         }
 
@@ -161,4 +167,6 @@ def _content(block: Block) -> Json:
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 
-MESSAGES = Dialect(Form.CHAT, MessagesWriter, read_request, anthropic_error, is_engines_own=False)
+MESSAGES = Dialect(
+    Form.CHAT, MessagesWriter, read_request, anthropic_error, is_engines_own=False, names_stop=True
+)

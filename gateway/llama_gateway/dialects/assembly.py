@@ -22,7 +22,8 @@ def assemble_native(chunks: list[Json]) -> Json:
 
 
 def _envelope(chunks: list[Json]) -> Json:
-    return next((chunk for chunk in chunks if "usage" in chunk), chunks[-1])
+    verbose = {"__verbose": chunk["__verbose"] for chunk in chunks if "__verbose" in chunk}  # noqa: B035
+    return next((chunk for chunk in chunks if "usage" in chunk), chunks[-1]) | verbose
 
 
 def _by_choice(chunks: list[Json]) -> list[list[Json]]:

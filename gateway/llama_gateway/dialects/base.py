@@ -30,6 +30,13 @@ class Writer(ABC):
         self.request = request
         self.model = model
 
+    def learn(self, request: Json) -> None:  # noqa: B027
+        """From the whole request. `self.request` lacks its prompt."""
+
+    @abstractmethod
+    def idle(self) -> bytes:
+        """An event that changes nothing. Some clients do not count comments as life."""
+
     @abstractmethod
     def event(self, chunk: Json) -> bytes:
         """What a streaming client is sent for this chunk, which may be nothing."""
@@ -52,6 +59,8 @@ class Dialect:
     prompt_field: str = "messages"
     is_engines_own: bool = True
     """Whether the engine's unstreamed reply is already the right one."""
+    names_stop: bool = False
+    """Whether its reply tells which stop sequence ended it."""
 
     def error_event(self, error: ApiError) -> bytes:
         """The one shape that every SDK raises on."""

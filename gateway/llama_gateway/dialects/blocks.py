@@ -30,17 +30,23 @@ class BlockWriter(Writer):
         self.id = secrets.token_hex(12)
         self.blocks: list[Block] = []
         self.finish_reason: str | None = None
+        self.stop_sequence: str | None = None
+        self.timings: Json = {}
         self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
         self._started = False
 
     def event(self, chunk: Json) -> bytes:
         self._count(chunk)
-        events = b"" if self._started else self.start()
-        self._started = True
+        events = self.begun()
         for choice in chunk["choices"]:
             self.finish_reason = choice.get("finish_reason") or self.finish_reason
+            self.stop_sequence = choice.get("stop_sequence")
             events += self._add(choice["delta"])
         return events
+
+    def begun(self) -> bytes:
+        was_started, self._started = self._started, True
+        return b"" if was_started else self.start()
 
     def end(self) -> bytes:
         return (self.close(self.blocks[-1]) if self.blocks else b"") + self.finish()
@@ -51,6 +57,7 @@ class BlockWriter(Writer):
         return self.result()
 
     def _count(self, chunk: Json) -> None:
+        self.timings = chunk.get("timings", self.timings)
         if progress := chunk.get("prompt_progress"):
             self.prompt_tokens, self.cached_tokens = progress["total"], progress["cache"]
         if usage := chunk.get("usage"):

@@ -62,3 +62,10 @@ def function_tool(source: Json, parameters: object) -> Json:
     described = {"description": source["description"]} if source.get("description") else {}
     function = {"name": source.get("name"), **described, "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def as_template_sees(tools: list[Json]) -> list[Json]:
+    """The engine fills in a missing description."""
+    return [
+        tool | {"function": {"name": "", "description": ""} | tool["function"]} for tool in tools
+    ]

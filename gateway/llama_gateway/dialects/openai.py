@@ -4,8 +4,12 @@ The engine speaks these itself. The writers take out what the gateway asked it f
 client did not: progress, timings on every token, and usage.
 """
 
+import secrets
+import time
+
 from llama_gateway.dialects.assembly import assemble_chat, assemble_native, assemble_text
 from llama_gateway.dialects.base import Dialect, Form, Writer
+from llama_gateway.dialects.custom_calls import CustomCalls
 from llama_gateway.dialects.wire import DONE, Json, data_event
 
 
@@ -17,6 +21,9 @@ class _EngineWriter(Writer):
 
 
 class NativeWriter(_EngineWriter):
+    def idle(self) -> bytes:
+        return data_event({"index": 0, "content": "", "tokens": [], "stop": False})
+
     def event(self, chunk: Json) -> bytes:
         if "prompt_progress" in chunk and not self._wants_progress:
             return b""
@@ -32,13 +39,39 @@ class NativeWriter(_EngineWriter):
 
 
 class TextWriter(_EngineWriter):
+    _identity: Json | None = None
+    """The id and time of the first chunk that was sent."""
+    _is_renamed = False
+
+    def idle(self) -> bytes:
+        choice = {"index": 0, "text": "", "logprobs": None, "finish_reason": None}
+        return self._idle("text_completion", choice)
+
+    def _idle(self, kind: str, choice: Json) -> bytes:
+        if not self._identity:
+            self._identity = {
+                "id": f"chatcmpl-{secrets.token_hex(16)}",
+                "created": int(time.time()),
+            }
+            self._is_renamed = True
+        return data_event(
+            {"choices": [choice], **self._identity, "model": self.model, "object": kind}
+        )
+
+    def _named(self, chunk: Json) -> Json:
+        chunk["model"] = self.model
+        if self._is_renamed and self._identity:
+            chunk.update(self._identity)
+        elif not self._identity:
+            self._identity = {key: chunk.get(key) for key in ("id", "created")}
+        return chunk
+
     def event(self, chunk: Json) -> bytes:
         if "prompt_progress" in chunk and not self._wants_progress:
             return b""
-        chunk["model"] = self.model
         if not self._wants_timings and "usage" not in chunk:
             chunk.pop("timings", None)
-        return data_event(chunk)
+        return data_event(self._named(chunk))
 
     def end(self) -> bytes:
         return DONE
@@ -54,9 +87,15 @@ class ChatWriter(TextWriter):
         self._wants_usage = isinstance(options, dict) and bool(options.get("include_usage"))
         self._wants_function_call = bool(request.get("functions")) and not request.get("tools")
         self._finish: Json | None = None
+        self._custom_calls = CustomCalls.of(request)
+
+    def idle(self) -> bytes:
+        return self._idle("chat.completion.chunk", {"index": 0, "delta": {}, "finish_reason": None})
 
     def event(self, chunk: Json) -> bytes:
         choices = chunk["choices"]
+        if self._custom_calls:
+            self._custom_calls.rewrite_chunk(choices)
         if self._wants_function_call:
             _to_function_call(choices, "delta")
         if not self._wants_usage:
@@ -75,6 +114,8 @@ class ChatWriter(TextWriter):
 
     def whole(self, chunks: list[Json]) -> Json:
         reply: Json = assemble_chat(chunks) | {"model": self.model}
+        if self._custom_calls:
+            self._custom_calls.rewrite_reply(reply["choices"])
         if self._wants_function_call:
             _to_function_call(reply["choices"], "message")
         return reply
@@ -83,9 +124,7 @@ class ChatWriter(TextWriter):
         finish, self._finish = self._finish, None
         if not finish:
             return b""
-        return data_event(
-            finish | {"model": self.model} | ({"timings": timings} if timings else {})
-        )
+        return data_event(self._named(finish) | ({"timings": timings} if timings else {}))
 
 
 def _to_function_call(choices: list[Json], key: str) -> None:

@@ -11,7 +11,7 @@ from llama_gateway.dialects.wire import Json
 
 def read_embedding_request(request: Json) -> tuple[Json, list[Any]]:
     """Its options, and its inputs."""
-    given = request.get("input")
+    given = request.get("input", request.get("content"))
     if not given or not isinstance(given, str | list):
         raise wrong("input", "a string or an array, and not empty")
     if request.get("encoding_format") not in (None, "float", "base64"):
@@ -20,7 +20,7 @@ def read_embedding_request(request: Json) -> tuple[Json, list[Any]]:
     if dimensions is not None and dimensions < 1:
         raise wrong("dimensions", "1 or more")
     is_one = isinstance(given, str) or any(isinstance(item, int) for item in given)
-    options = {key: value for key, value in request.items() if key != "input"}
+    options = {key: value for key, value in request.items() if key not in ("input", "content")}
     return options, [given] if is_one else list(given)
 
 
@@ -62,3 +62,7 @@ def rerank_reply(reply: Json, top: int, documents: list[str] | None) -> Json:
     if documents:
         results = [r | {"document": {"text": documents[r["index"]]}} for r in results]
     return reply | {"results": results, "data": results}
+
+
+def native_embedding_reply(reply: Json) -> list[Json]:
+    return [{"index": item["index"], "embedding": [item["embedding"]]} for item in reply["data"]]

@@ -18,6 +18,7 @@ class Body:
 
     def __init__(self, request: Json) -> None:
         self.options = {key: value for key, value in request.items() if key not in _BULK}
+        self.added: Json = {}
         self._whole: Json | bytes = request
 
     def pack(self) -> None:
@@ -27,7 +28,7 @@ class Body:
     def take(self) -> Json:
         """All of it, once."""
         whole, self._whole = self._whole, {}
-        return orjson.loads(whole) if isinstance(whole, bytes) else whole
+        return (orjson.loads(whole) if isinstance(whole, bytes) else whole) | self.added
 
 
 class Reply(Protocol):
@@ -35,7 +36,10 @@ class Reply(Protocol):
 
     async def send_json(self, payload: object) -> None: ...
 
-    def begin(self, writer: Writer, *, streamed: bool) -> None:
+    def write_with(self, writer: Writer, *, streamed: bool) -> None:
+        """From now on, a stream is kept alive through any silence."""
+
+    def begin(self, *, streamed: bool) -> None:
         """Chunks will follow. Unstreamed, beginning again drops those that were put."""
 
     async def put(self, chunks: list[Json]) -> None: ...
@@ -46,6 +50,7 @@ class Reply(Protocol):
 @dataclass(frozen=True)
 class Call:
     body: Body
+    headers: dict[bytes, bytes]
     arrival: Arrival
     priority: str | None
     patience: float | None

@@ -4,13 +4,16 @@ import asyncio
 import base64
 import ipaddress
 import socket
+from functools import partial
 
 import httpx
 
 from llama_gateway.config.settings import Settings
 from llama_gateway.errors import InvalidRequest
+from llama_gateway.pipeline.image_formats import as_png, needs_conversion
 from llama_gateway.shaping.messages import media_parts
 from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.threads import in_thread
 
 _MOST_REDIRECTS = 5
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
@@ -53,6 +56,11 @@ async def inline_images(
             # The engine finds the real format from the bytes.
             media["url"] = "data:image/png;base64," + base64.b64encode(data).decode()
             adjustments["image-fetched"] = "An image URL was fetched and inlined."
+        if part["type"] == "image_url" and needs_conversion(media["url"]):
+            media["url"] = await in_thread(partial(as_png, media["url"], param))
+            adjustments["image-converted"] = (
+                "The engine does not read this format, so it got a PNG."
+            )
     return shaped.with_messages(messages).with_options({}, adjustments) if adjustments else shaped
 
 

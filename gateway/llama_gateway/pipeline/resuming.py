@@ -7,6 +7,7 @@ from llama_gateway.engine.instance import Instance
 from llama_gateway.launch.plan import Plan
 from llama_gateway.pipeline.transcript import Transcript
 from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.shaping.tools import CALL_TAG
 
 # Their state starts afresh with each request: a grammar's position, or a list of probabilities.
 _STATEFUL_FIELDS = ("grammar", "json_schema", "logprobs", "n_probs", "mirostat")
@@ -18,7 +19,6 @@ _STATEFUL_FLAGS = (
     "--mirostat",
 )
 _FEWEST_TOKENS_PER_RUN = 8
-_CALL_TAG = "<tool_call>"
 
 
 class Resumer:
@@ -27,7 +27,7 @@ class Resumer:
         self._thinking, self._limit = shaped.thinking, shaped.limit
         self._prefill = shaped.prefill or {}
         self._is_stateless = _is_stateless(shaped, plan)
-        self._inline_end = _end_of_inline_thought(shaped, plan)
+        self._inline_end = end_of_inline_thought(shaped, plan)
         self._furthest_read: int | None = None
         """How far the prefill got before a pause; None until there has been one."""
         self._run_began = self._protected_until = 0.0
@@ -45,7 +45,7 @@ class Resumer:
             return False
         if not transcript.has_output:
             return True
-        if "tools" in self._shaped.options and _CALL_TAG in "".join(self._so_far()):
+        if "tools" in self._shaped.options and CALL_TAG in "".join(self._so_far()):
             return False  # As a prefill, it would be held to the grammar of a call.
         if self._inline_end:
             thought, answer = self._so_far()
@@ -107,7 +107,7 @@ class Resumer:
         return prefill.get("reasoning_content", "") + thought, prefill.get("content", "") + answer
 
 
-def _end_of_inline_thought(shaped: Shaped, plan: Plan) -> str:
+def end_of_inline_thought(shaped: Shaped, plan: Plan) -> str:
     """The closing tag, where the engine is told to leave the thought in the answer's text."""
     form = shaped.options.get("reasoning_format") or value_of(plan.flags, "--reasoning-format")
     is_answering = shaped.prefill and shaped.prefill["content"]

@@ -50,6 +50,9 @@ class Batch(Job):
     def reply(self) -> tuple[Json, dict[str, str]]:
         """For the client, with the adjustments that it took."""
 
+    def wrapped(self, reply: Json, name: str) -> object:
+        return reply | {"model": name}
+
     @abstractmethod
     async def _send(self, instance: Instance, piece: list[orjson.Fragment]) -> Any: ...
 
@@ -91,6 +94,11 @@ class Embedding(Batch):
             await repeated_embedding.erase_slots(instance.client, instance.plan)
         request = self._options | {"input": piece, "encoding_format": "float"}
         return await instance.client.embed(request)
+
+
+class NativeEmbedding(Embedding):
+    def wrapped(self, reply: Json, name: str) -> object:
+        return retrieval.native_embedding_reply(reply)
 
 
 class Reranking(Batch):

@@ -7,12 +7,13 @@ import orjson
 
 from llama_gateway.catalog.profile import Profile
 from llama_gateway.config.settings import Kind
-from llama_gateway.dialects import anthropic, openai
+from llama_gateway.dialects import anthropic, openai, responses
 from llama_gateway.dialects.base import Dialect
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.client import EngineClient
 from llama_gateway.pipeline.attempts import SingleCall, run_job
 from llama_gateway.pipeline.call import Call
+from llama_gateway.pipeline.compaction import keep_threads_tools
 from llama_gateway.pipeline.generation import Generation
 from llama_gateway.pipeline.images import inline_images
 from llama_gateway.pipeline.overflow import refuse_long_text, refuse_overflow
@@ -31,14 +32,16 @@ class Service:
 
     async def generate(self, call: Call, dialect: Dialect) -> None:
         target = self._name(call, "chat")
+        writer = dialect.writer(call.body.options, target.name)
+        call.reply.write_with(writer, streamed=call.body.options.get("stream") is True)
         with self._admit(call, target) as lease:
             profile = await self._profile(call, lease)
-            shaped = await self._shape(call, dialect, target, lease, profile)
+            shaped = await self._shape(call, dialect, target, lease, profile, writer.learn)
             await refuse_overflow(shaped, lease.model, profile, dialect.prompt_field)
             job = (
                 WholeGeneration(call, dialect, target.name, shaped, lease)
                 if WholeGeneration.is_needed(shaped, dialect)
-                else Generation(call, dialect, target.name, shaped, lease)
+                else Generation(call, dialect, shaped, lease)
             )
             await run_job(job, lease, call.record)
         await job.finish()
@@ -63,11 +66,13 @@ class Service:
     async def apply_template(self, call: Call) -> None:
         await self._use_template(call, openai.CHAT, EngineClient.apply_template)
 
-    async def count_tokens(self, call: Call) -> None:
-        async def count(client: EngineClient, request: Json) -> object:
-            return {"input_tokens": len(await client.tokenize(await client.render(request)))}
+    async def count_tokens(self, call: Call, dialect: Dialect) -> None:
+        kind = {} if dialect is anthropic.MESSAGES else {"object": "response.input_tokens"}
 
-        await self._use_template(call, anthropic.MESSAGES, count)
+        async def count(client: EngineClient, request: Json) -> object:
+            return kind | {"input_tokens": len(await client.tokenize(await client.render(request)))}
+
+        await self._use_template(call, dialect, count)
 
     async def use_tokenizer(self, call: Call, *, backwards: bool) -> None:
         with self._admit(call, self._name(call, None)) as lease:
@@ -87,7 +92,7 @@ class Service:
         reply, adjustments = job.reply()
         call.record.adjust(adjustments)
         call.record.timings = {"prompt_n": job.tokens}
-        await call.reply.send_json(reply | {"model": target.name})
+        await call.reply.send_json(job.wrapped(reply, target.name))
 
     def _name(self, call: Call, kind: Kind | None) -> Target:
         target = resolve_target(call.body.options.get("model"), self._pool.settings, kind)
@@ -111,10 +116,21 @@ class Service:
         return profile
 
     async def _shape(
-        self, call: Call, dialect: Dialect, target: Target, lease: Lease, profile: Profile
+        self,
+        call: Call,
+        dialect: Dialect,
+        target: Target,
+        lease: Lease,
+        profile: Profile,
+        on_request: Callable[[Json], None] = lambda _: None,
     ) -> Shaped:
         keys, context = lease.model.keys, lease.model.supervisor.context
-        shaped = shape(call.body.take(), dialect, target, keys, profile, context)
+        if dialect is responses.RESPONSES:
+            await keep_threads_tools(call, self._pool.thread_tools, may_write=keys.warm_cache)
+        request = call.body.take()
+        shaped = shape(request, dialect, target, keys, profile, context)
+        on_request(request)
+        del request  # Parsed, it is large, and an image may have to be waited for.
         call.record.mode = shaped.mode
         shaped = await inline_images(
             shaped, self._pool.settings, call.arrival.size, has_projector=bool(profile.projector)

@@ -22,7 +22,7 @@ class Transcript:
         self._is_native, self._is_text = form.is_native, form is Form.TEXT
         self._results = results
         self._totals = Totals(choices) if results > 1 else None
-        self._last_finished = 0
+        self._last_finished = self._thought_tokens = 0
         self._first: Json | None = None
         self._opened: set[int] = set()
         self._earlier: Json = {}
@@ -85,11 +85,19 @@ class Transcript:
             self._make_seamless(chunk)
         return True
 
-    def closing_chunks(self) -> list[Json]:
-        """What a chat stream still lacks when the engine has died after its last token."""
+    def drop_answer(self, *, keeps_thought: bool) -> None:
+        """It will be asked for again."""
+        self.run_tokens = self._thought_tokens - self._earlier.get("predicted_n", 0)
+        self._latest = self._latest | {"predicted_n": self.run_tokens}
+        self.content, self.reasoning = [], self.reasoning if keeps_thought else []
+        self.last_piece = "".join(self.reasoning[-1:])
+        self.is_finished = self.has_usage = False
+
+    def closing_chunks(self, ending: Json | None = None) -> list[Json]:
+        """What a chat stream lacks that was cut, or whose engine died after its last token."""
         assert self._first
         envelope = {k: v for k, v in self._first.items() if k not in ("choices", "prompt_progress")}
-        finish = {"finish_reason": "length", "index": 0, "delta": {}}
+        finish = {"finish_reason": "length", "index": 0, "delta": {}} | (ending or {})
         closing = [] if self.is_finished else [envelope | {"choices": [finish]}]
         return [
             *closing,
@@ -134,6 +142,8 @@ class Transcript:
             self.reasoning.append(piece)
             self._note(piece)
         if piece := delta.get("content"):
+            if not self.content:
+                self._thought_tokens = max(self.tokens - 1, 0)
             self.content.append(piece)
             self._note(piece)
         for call in delta.get("tool_calls") or ():

@@ -4,6 +4,7 @@ from typing import Any
 
 from llama_gateway.cache.seat import Outcome
 from llama_gateway.dialects.base import Dialect, Form
+from llama_gateway.dialects.custom_calls import CustomCalls
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.client import EngineClient
 from llama_gateway.engine.instance import Instance
@@ -11,6 +12,7 @@ from llama_gateway.engine.quirks import exact_match
 from llama_gateway.pipeline.attempts import Job
 from llama_gateway.pipeline.budget import fit_budget
 from llama_gateway.pipeline.call import Call
+from llama_gateway.pipeline.filters import Filters
 from llama_gateway.pipeline.totals import Totals, usage_of
 from llama_gateway.pool.lease import Lease
 from llama_gateway.shaping.shaped import Shaped
@@ -38,8 +40,21 @@ class WholeGeneration(Job):
         return is_native_batch or any(map(options.get, ("logprobs", "n_probs", "response_fields")))
 
     async def attempt(self, instance: Instance) -> None:
-        record, matches = self._call.record, instance.exact_matches
         shaped = await fit_budget(self._shaped, instance.client)
+        await self._run(instance, shaped)
+        if shaped.answer_format and not any(c["message"].get("tool_calls") for c in self._choices):
+            await self._run(
+                instance, shaped.with_options({**shaped.answer_format, "tool_choice": "none"})
+            )
+        if custom_calls := CustomCalls.of(self._call.body.options):
+            custom_calls.rewrite_reply(self._choices)
+
+    @property
+    def _choices(self) -> list[Json]:
+        return self._reply["choices"] if self._shaped.form is Form.CHAT else []
+
+    async def _run(self, instance: Instance, shaped: Shaped) -> None:
+        record, matches = self._call.record, instance.exact_matches
         if matches.must_bypass(shaped.request):
             shaped = shaped.with_options(exact_match.BYPASS, exact_match.ADJUSTMENT)
         record.adjust(shaped.adjustments)
@@ -59,6 +74,8 @@ class WholeGeneration(Job):
         if shaped.results > 1:
             record.timings = await self._add_up(reply, instance.client)
         self._reply = reply
+        filters = Filters(shaped, "")
+        self._choices[:] = map(filters.apply_to_whole, self._choices)
 
     async def finish(self) -> None:
         await self._call.reply.send_json(self._reply)

@@ -7,6 +7,7 @@ from functools import partial
 
 from llama_gateway.cache.keeper import Surroundings
 from llama_gateway.cache.store import Store
+from llama_gateway.cache.thread_tools import ThreadTools
 from llama_gateway.config.settings import Settings
 from llama_gateway.engine.host import Host
 from llama_gateway.errors import Unavailable
@@ -32,6 +33,7 @@ class Pool:
         self.is_draining = self._was_unloaded = False
         self._host, self._background = host, background
         self.store = Store(lambda: self.settings)
+        self.thread_tools = ThreadTools(settings.state_dir, host, background)
         self._around = Surroundings(self.store, host, background, metrics, self._is_urgent_waiting)
         self._dispatcher = Dispatcher(self.models, lambda: self.settings.max_loaded)
         self._scheduler = self._dispatcher.scheduler

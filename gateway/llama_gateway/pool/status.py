@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -71,6 +72,12 @@ class Monitor:
             "object": "model",
             "created": self._started,
             "owned_by": "llama-gateway",
+            # For Anthropic's clients.
+            "type": "model",
+            "display_name": target.name,
+            "created_at": datetime.fromtimestamp(self._started, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": supervisor.context,
             "context_length": supervisor.context,
             "meta": {"n_ctx": supervisor.context},
             "root": target.model,

@@ -16,5 +16,10 @@ class Draft:
     prefill: Json | None = None
     choices: int = 1
     prompts: int = 1
+    stops: tuple[str, ...] = ()
+    answer_format: Json | None = None
+    shown_tools: list[Json] | None = None
+    """Those at the top of the prompt, where that is not all of them."""
+    definitions: dict[str, Json] = field(default_factory=dict)
     adjustments: dict[str, str] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)

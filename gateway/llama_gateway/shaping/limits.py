@@ -2,7 +2,7 @@
 
 from llama_gateway.config.flags import find, number_of
 from llama_gateway.config.settings import Alias, ModelSettings
-from llama_gateway.dialects.fields import as_whole
+from llama_gateway.dialects.fields import as_text, as_whole
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
 from llama_gateway.shaping.draft import Draft
@@ -80,3 +80,14 @@ def count_results(draft: Draft, slots: int) -> None:
     prompt = draft.body.get("prompt")
     is_batch = isinstance(prompt, list) and not any(isinstance(item, int) for item in prompt)
     draft.choices, draft.prompts = choices or 1, len(prompt or ()) if is_batch else 1
+
+
+def take_stops(draft: Draft, *, must_name: bool) -> None:
+    """The engine's would end a thought too, and its chat route does not say which one it met."""
+    given = draft.body.get("stop")
+    if given and (draft.thinking or must_name):
+        listed = given if isinstance(given, list) else [given]
+        draft.stops = tuple(filter(None, (as_text(stop, "stop") for stop in listed)))
+        del draft.body["stop"]
+        if draft.thinking:
+            draft.adjustments["stop-in-answer"] = "Stop sequences end the answer, not the thought."

@@ -7,6 +7,7 @@ from llama_gateway.catalog.families import Family
 from llama_gateway.config.flags import Flag, find
 from llama_gateway.config.settings import BUILT_IN_MODES, SAMPLING_KEYS, Mode, ModelSettings
 from llama_gateway.dialects.fields import as_object, wrong
+from llama_gateway.dialects.wire import Json
 from llama_gateway.shaping.draft import Draft
 from llama_gateway.shaping.names import Target
 from llama_gateway.shaping.thinking import as_switch, client_effort, client_switches
@@ -58,6 +59,8 @@ def apply_template_kwargs(
     asked = as_object(body.get("chat_template_kwargs"), "chat_template_kwargs")
     effort = client_effort(body) if draft.thinking else None
     kwargs = {
+        **({"preserve_thinking": True} if _has_tools_and_no_opinion(body, model) else {}),
+        **({"tools": draft.shown_tools} if draft.shown_tools else {}),
         **_family_mode(draft, family).chat_template_kwargs,
         **model.chat_template_kwargs,
         **({"reasoning_effort": effort} if effort in family.efforts else {}),
@@ -75,6 +78,11 @@ def apply_template_kwargs(
             draft.adjustments["thinking-overruled"] = (
                 f"`{field}` gave way to {draft.sources['thinking']}."
             )
+
+
+def _has_tools_and_no_opinion(body: Json, model: ModelSettings) -> bool:
+    """A template that drops a tool round's thoughts at the next question has it all read again."""
+    return "tools" in body and not find(model.args, "--no-reasoning-preserve")
 
 
 def _family_mode(draft: Draft, family: Family) -> Mode:

@@ -11,14 +11,27 @@ from llama_gateway.dialects.fields import wrong
 from llama_gateway.dialects.wire import Json
 from llama_gateway.shaping.draft import Draft
 from llama_gateway.shaping.history import repair_history
-from llama_gateway.shaping.limits import apply_budget, apply_limit, count_results, take_limit
+from llama_gateway.shaping.limits import (
+    apply_budget,
+    apply_limit,
+    count_results,
+    take_limit,
+    take_stops,
+)
+from llama_gateway.shaping.media import defuse_marker, replace_past_media
 from llama_gateway.shaping.messages import media_parts
 from llama_gateway.shaping.names import Target
 from llama_gateway.shaping.prompts import keep_reasoning_out, translate_fim
 from llama_gateway.shaping.sampling import apply_sampling, apply_template_kwargs, spell_out_spans
 from llama_gateway.shaping.shaped import PROMPT_FIELDS, Shaped
 from llama_gateway.shaping.thinking import choose_mode
-from llama_gateway.shaping.tools import repair_response_format, repair_tools
+from llama_gateway.shaping.tools import (
+    CALL_TAG,
+    describe_references,
+    keep_format_for_the_answer,
+    repair_response_format,
+    repair_tools,
+)
 
 
 def shape(
@@ -38,11 +51,13 @@ def shape(
     count_results(draft, model.slots)
     if dialect.form is Form.CHAT:
         _shape_chat(draft, target, model, profile, own_limit)
+        take_stops(draft, must_name=dialect.names_stop)
     else:
         _shape_prompt(draft, dialect, target, profile)
     apply_sampling(draft, target, model, profile.family, penalties=dialect.form is Form.CHAT)
     spell_out_spans(draft, context)
-    return _freeze(draft, dialect.form)
+    shaped = _freeze(draft, dialect.form)
+    return defuse_marker(shaped) if profile.projector and dialect.form is Form.CHAT else shaped
 
 
 def _freeze(draft: Draft, form: Form) -> Shaped:
@@ -59,6 +74,8 @@ def _freeze(draft: Draft, form: Form) -> Shaped:
         prefill=MappingProxyType(draft.prefill) if draft.prefill else None,
         choices=draft.choices,
         prompts=draft.prompts,
+        stops=draft.stops,
+        answer_format=draft.answer_format,
         adjustments=MappingProxyType(draft.adjustments),
         sources=MappingProxyType(draft.sources),
     )
@@ -67,9 +84,14 @@ def _freeze(draft: Draft, form: Form) -> Shaped:
 def _shape_chat(
     draft: Draft, target: Target, model: ModelSettings, profile: Profile, own_limit: int | None
 ) -> None:
+    markers = profile.header.code_markers if profile.header else frozenset()
+    repair_tools(draft, has_call_token=CALL_TAG in markers)
+    describe_references(draft)
     repair_history(draft, profile.traits)
-    repair_tools(draft)
+    if not profile.projector:
+        replace_past_media(draft)
     repair_response_format(draft)
+    keep_format_for_the_answer(draft)
     decision = choose_mode(draft.body, target, model, own_limit)
     draft.mode, draft.thinking, draft.sources["thinking"] = decision
     apply_template_kwargs(draft, target, model, profile.family)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import orjson
 
 from llama_gateway.dialects.base import Form
+from llama_gateway.dialects.fields import as_template_sees
 from llama_gateway.dialects.wire import Json
 
 PROMPT_FIELDS = {
@@ -35,6 +36,10 @@ class Shaped:
     choices: int
     """For each prompt."""
     prompts: int
+    stops: tuple[str, ...]
+    """That the gateway applies, to the answer alone."""
+    answer_format: Mapping[str, Any] | None
+    """The fields to add if the model answers, and does not call a tool."""
     adjustments: Mapping[str, str]
     """The reason for each change, by its code."""
     sources: Mapping[str, str]
@@ -48,6 +53,11 @@ class Shaped:
     def turns(self) -> int:
         """Roughly how many requests its conversation has taken."""
         return self.prompt.count(b'"role":"assistant"') + 1
+
+    @property
+    def shown_tools(self) -> Any:
+        shown = self.options.get("chat_template_kwargs", {}).get("tools")
+        return shown or as_template_sees(self.options.get("tools", []))
 
     @property
     def request(self) -> Json:

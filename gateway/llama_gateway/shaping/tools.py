@@ -1,17 +1,28 @@
 """Tools, the choice among them, and response formats, in the forms that the engine enforces."""
 
-from llama_gateway.dialects.fields import as_object, as_objects, as_text, function_tool, wrong
+import orjson
+
+from llama_gateway.dialects.fields import (
+    as_object,
+    as_objects,
+    as_template_sees,
+    as_text,
+    function_tool,
+    text_part,
+    wrong,
+)
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
 from llama_gateway.shaping.draft import Draft
 from llama_gateway.shaping.schemas import outline, relax
 from llama_gateway.shaping.shaped import Shaped
 
+CALL_TAG = "<tool_call>"
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _CHOICES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
 
 
-def repair_tools(draft: Draft) -> None:
+def repair_tools(draft: Draft, *, has_call_token: bool) -> None:
     body, repairs = draft.body, draft.adjustments
     given = as_objects(body.pop("tools", None), "tools")
     choice = body.pop("tool_choice", None)
@@ -22,7 +33,9 @@ def repair_tools(draft: Draft) -> None:
     tools = [
         tool for i, entry in enumerate(given) if (tool := _tool(entry, f"tools[{i}]", repairs))
     ]
+    _defer(draft, given, tools)
     if isinstance(choice, dict):
+        draft.shown_tools = None
         tools, choice = _chosen(tools, choice)
         repairs["tool-choice"] = "The engine ignores a named tool, so only that tool is offered."
     elif choice is not None and as_text(choice, "tool_choice") not in _CHOICES:
@@ -31,6 +44,60 @@ def repair_tools(draft: Draft) -> None:
         body["tools"] = tools
         if choice:
             body["tool_choice"] = _CHOICES[choice]
+        if choice == "none" and has_call_token and "logit_bias" not in body:
+            body["logit_bias"] = [[CALL_TAG, False]]
+            repairs["no-tool-call"] = "The engine would let a call through as text."
+
+
+def _defer(draft: Draft, given: list[Json], tools: list[Json]) -> None:
+    """A tool that joins later is described where it joins, so the prompt before that stays."""
+    deferred = [_source(tool).get("name") for tool in given if tool.get("defer_loading")]
+    # With a search that only the API's own servers run, the model would never learn of them.
+    is_unreachable = any(str(tool.get("type")).startswith("tool_search") for tool in given)
+    shown = [tool for tool in tools if tool["function"]["name"] not in deferred]
+    if deferred and shown and not is_unreachable:
+        draft.shown_tools = as_template_sees(shown)
+        draft.adjustments["tool-deferred"] = "A tool is described where it was loaded."
+    draft.definitions = {tool["function"]["name"]: tool for tool in tools}
+
+
+def _source(tool: Json) -> Json:
+    source = tool.get("function") or tool.get("custom") or tool
+    return source if isinstance(source, dict) else {}
+
+
+def describe_references(draft: Draft) -> None:
+    def described(part: object) -> object:
+        if not isinstance(part, dict) or part.get("type") != "tool_reference":
+            return part
+        name = str(part.get("tool_name"))
+        definition = orjson.dumps(draft.definitions.get(name, name)).decode()
+        return text_part(f"This function can now be called, like the others:\n{definition}")
+
+    if draft.definitions and isinstance(messages := draft.body.get("messages"), list):
+        draft.body["messages"] = [
+            m | {"content": list(map(described, m["content"]))}
+            if type(m) is dict and type(m.get("content")) is list
+            else m
+            for m in messages
+        ]
+
+
+def keep_format_for_the_answer(draft: Draft) -> None:
+    """Given both, the engine enforces the format alone, so no call could be made."""
+    body = draft.body
+    has_format = (
+        as_object(body.get("response_format"), "response_format").get("type", "text") != "text"
+    )
+    if (
+        "tools" in body
+        and body.get("tool_choice") != "none"
+        and (has_format or "json_schema" in body)
+    ):
+        draft.answer_format = {
+            k: body.pop(k) for k in ("response_format", "json_schema") if k in body
+        }
+        draft.adjustments["format-for-answer"] = "The format binds an answer, and not a tool call."
 
 
 def _tool(tool: Json, param: str, repairs: dict[str, str]) -> Json | None:

@@ -1,0 +1,59 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from llama_gateway.cli import options
+from llama_gateway.errors import SetupError
+
+
+class AgentName(StrEnum):
+    CLAUDE = "claude"
+    CODEX = "codex"
+    OPENCODE = "opencode"
+    QWEN = "qwen"
+
+
+def launch(
+    name: Annotated[AgentName, typer.Argument(metavar="claude|codex|opencode|qwen")],
+    words: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGS...]")] = None,
+    model: options.Model = None,
+    url: options.Url = None,
+    api_key: options.ApiKey = None,
+    config: options.Config = None,
+) -> None:
+    """Run a coding agent against a running gateway. None of the agent's files is changed."""
+    from llama_gateway.cli.agents import AGENTS
+    from llama_gateway.cli.remote import Remote
+    from llama_gateway.cli.snippets import Offer
+
+    agent = AGENTS[name]
+    if not (program := shutil.which(name)):
+        raise SetupError(
+            f"{agent.title} is not on PATH. Install it with: npm install -g {agent.package}"
+        )
+    offer = Offer.of(Remote.find(url, api_key, config), model)
+    if warning := agent.context_warning(offer.context):
+        print(f"warning: {warning}", file=sys.stderr)
+    setup = agent.set_up(offer)
+    env = {k: v for k, v in os.environ.items() if k not in setup.unset} | setup.variables
+    with tempfile.TemporaryDirectory(prefix="llama-gateway-") as folder:
+        for variable, text in setup.files.items():
+            (file := Path(folder, f"{variable}.json")).write_text(text, encoding="utf-8")
+            env[variable] = str(file)
+        raise typer.Exit(_run([program, *setup.flags, *(words or ())], env))
+
+
+def _run(command: list[str], env: dict[str, str]) -> int:
+    with subprocess.Popen(command, env=env) as agent:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends it to the agent too.
+        signal.signal(signal.SIGTERM, lambda *_: agent.terminate())
+        status = agent.wait()
+    return status if status >= 0 else 128 - status
