@@ -20,7 +20,9 @@ test-newest: .venv/.dev
 	$(BIN)/pytest -n 2 $(addprefix tests/,api cache cli engine launch pipeline telemetry tuning) $(ARGS)
 	$(BIN)/python -u -m tests.soak 600 6
 
-test-clients: .venv/.dev .tools/clients/.installed
+test-clients: export TEST_ENGINE ?= 1.0.0
+test-clients: .venv/.dev .tools/clients/.installed .tools/agents/.installed
+	$(BIN)/python -m tests.support.resources
 	$(LOOPBACK_ONLY) $(BIN)/pytest -m clients $(ARGS)
 
 test-deploy: .venv/.dev .tools/compose/.complete
@@ -83,7 +85,14 @@ $(BIN)/pip:
 	$(BIN)/uv pip install --quiet --python .tools/clients/lightrag lightrag-hku==1.5.7 openai
 	npm install --silent --prefix .tools/clients --ignore-scripts --no-audit --no-fund \
 		--no-package-lock @continuedev/cli@1.5.47 @continuedev/openai-adapters@1.37.0
-	$(BIN)/python -m tests.support.resources
+	@touch $@
+
+# Qwen Code needs a newer Node than Debian 12 has.
+.tools/agents/.installed: | .venv/.dev
+	$(BIN)/python -m tests.support.programs $(abspath .tools/node) 'nodejs 22.*'
+	PATH="$(abspath .tools/node/bin):$$PATH" DO_NOT_TRACK=1 npm install --silent --prefix $(@D) \
+		--no-audit --no-fund --no-package-lock @anthropic-ai/claude-code@2.1.358 \
+		@openai/codex@0.177.3 opencode-ai@1.19.5 @qwen-code/qwen-code@0.24.4
 	@touch $@
 
 .tools/litellm/.installed: | .venv/.dev

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from llama_gateway.api.calls import Calls
 from llama_gateway.api.routes import build_routes
 from llama_gateway.api.server import Server, listen, raise_open_files_limit
+from llama_gateway.cache.conversations import MOST_KNOWN
 from llama_gateway.config.loading import ConfigSource
 from llama_gateway.config.settings import Settings
 from llama_gateway.config.values import Address
@@ -55,11 +56,20 @@ class _Gateway:
         self._reloader = reloader = Reloader(source, pool)
         monitor = Monitor(pool, background, lambda: reloader.error)
         self._calls = Calls(pool, build_routes(pool, monitor, Updater(pool, reloader)))
-        self._server = Server(self._calls, lambda: pool.settings)
+        self._server = Server(self._calls, lambda: pool.settings, pool.recorder)
         self._stop, self._stop_now = asyncio.Event(), asyncio.Event()
 
     async def run(self, listener: socket.socket) -> None:
         self._handle_signals()
+        journal = self._pool.recorder.journal
+        self._pool.conversations.recall(await in_thread(lambda: journal.sketches(MOST_KNOWN)))
+        journal.start()
+        try:
+            await self._serve(listener)
+        finally:
+            journal.close()
+
+    async def _serve(self, listener: socket.socket) -> None:
         async with self._background.running(), asyncio.TaskGroup() as group:
             group.create_task(self._server.serve([listener]))
             working = group.create_task(self._work())

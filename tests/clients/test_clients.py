@@ -30,15 +30,6 @@ security: {allow_lazy_installs: false, tirith_enabled: false}
 """
 
 
-@pytest.fixture(scope="module", autouse=True)
-def only_loopback():
-    interfaces = {
-        line.split(":")[0].strip() for line in Path("/proc/net/dev").read_text().splitlines()[2:]
-    }
-    routes = Path("/proc/net/route").read_text().splitlines()[1:]
-    assert "lo" in interfaces and not routes, "run these with `make test-clients`"
-
-
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
     encoder = resources.model("encoder")

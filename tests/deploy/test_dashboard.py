@@ -1,12 +1,17 @@
 """The dashboard in headless Chromium."""
 
+import os
 import shutil
+import signal
+import threading
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.running import GREETING, config_of
-from tests.support.samples import tool
+from tests.support import resources
+from tests.support.chats import Chat
+from tests.support.running import GREETING, config_of, free_port
+from tests.support.web import Hub
 
 pytestmark = pytest.mark.deploy
 QUIET = [
@@ -48,7 +53,7 @@ def test_key_chat_charts_and_buttons(page, start):
     send(page, "hi", "thinking")
     expect(page.locator(".answer")).to_have_text(GREETING)
     expect(page.locator(".thought")).to_contain_text("step298")
-    expect(page.locator("#requests tr")).to_contain_text(["thinking"])
+    expect(page.locator("#requests li")).to_contain_text(["thinking"])
     expect(page.locator(".chart strong").nth(1)).to_contain_text("%")
     expect(page.locator(".argv")).to_contain_text("--spec-type draft-mtp")
     expect(page.locator("#log")).to_contain_text("model loaded")
@@ -61,7 +66,7 @@ def test_key_chat_charts_and_buttons(page, start):
 def test_model_output_and_log_lines_are_text(page, serve):
     gateway = serve(models={"tiny": {}, MARKUP: {"model": "absent.gguf"}})
     gateway.post(model=MARKUP)
-    gateway.post(response_format={"type": MARKUP}, tools=[tool()])
+    gateway.post(response_format={"type": MARKUP})
     forced = {"grammar": f'root ::= "{MARKUP}"'}
     page.route(
         "**/chat/completions",
@@ -85,4 +90,108 @@ def test_dark_and_at_phone_width(page, gateway):
         backgrounds.add(
             page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor")
         )
+    tops = [page.locator(part).bounding_box()["y"] for part in ("#models", "#requests", "#charts")]
+    assert tops == sorted(tops) and tops[0] < 150
+    assert page.locator("#requests").evaluate("list => list.scrollWidth <= list.clientWidth")
     assert (len(backgrounds), page.locator("html").evaluate("html => html.scrollWidth")) == (2, 360)
+
+
+def test_cards_and_rows_say_what_runs_on_what_and_why(page, serve):
+    aliases = {"fast": {"mode": "instruct"}}
+    gateway, chat = serve(engine=str(resources.engine_with_card()), aliases=aliases), Chat("a")
+    chat.turn(gateway)
+    chat.turn(gateway)
+    gateway.post(temperature="hot")
+    page.goto(gateway.url)
+    for text in (
+        "RTX 4070",
+        "llama.cpp ",
+        "MTP drafts 2",
+        "small for an agent",
+        "tiny:coding",
+        "fast",
+    ):
+        expect(page.locator(".model").get_by_text(text).first).to_be_visible()
+    expect(page.locator("#requests li")).to_contain_text(
+        ["must be a number", "went on from", "a new conv"]
+    )
+    expect(page.locator("#warm li")).to_contain_text(["tokens"])
+    with gateway.stream("[loop]") as lines:
+        next(lines)
+        expect(page.locator("#in-flight")).to_contain_text("writing")
+        page.get_by_role("button", name="Unload").click()
+        expect(page.locator(".waiting")).to_contain_text("1 running reply to end")
+    expect(page.locator("#requests li").first).to_contain_text("client left")
+    expect(page.locator("#health")).to_have_text("no model loaded")
+
+
+def test_past_errors_and_a_silent_gateway_are_shown_as_such(page, serve):
+    gateway = serve()
+    os.kill(gateway.status()["pid"], signal.SIGKILL)
+    page.goto(gateway.url)
+    expect(page.locator(".model .problem.past")).to_contain_text("Past error at")
+    gateway.process.send_signal(signal.SIGSTOP)
+    expect(page.locator("#banner")).to_contain_text("does not answer")
+    expect(page.locator(".model .state")).to_have_text("unknown")
+    gateway.process.send_signal(signal.SIGCONT)
+    expect(page.locator(".model .state")).to_have_text("ready")
+    expect(page.locator("#banner")).to_be_hidden()
+
+
+def test_wrong_keys_and_one_entered_while_the_gateway_is_down(page, start):
+    options = {"key": "sesame", "listen": f"127.0.0.1:{free_port()}"}
+    gateway = start(config_of(api_keys=["sesame"]), **options).ready()
+    page.goto(gateway.url)
+    for key in ("wrong", "ключ", "sesame"):
+        if key == "sesame":
+            gateway.stop()
+        page.locator("#key").fill(key)
+        page.keyboard.press("Enter")
+        expect(page.locator("body")).to_contain_text(
+            "not answer" if key == "sesame" else "Wrong key"
+        )
+    start(config_of(api_keys=["sesame"]), **options)
+    expect(page.locator("#health")).to_have_text("ready")
+
+
+def test_chat_sends_what_it_shows_and_loses_nothing(page, serve):
+    gateway, sent = serve(models={"tiny": {}, "small": {"context": 256}}), []
+    page.on("request", lambda r: r.url.endswith("completions") and sent.append(r.post_data_json))
+    page.goto(gateway.url)
+    box, code = page.get_by_label("Message"), "[loop]\n    indented"
+    expect(page.get_by_label("Mode", exact=True)).to_have_value("instruct")
+    box.fill(code)
+    page.get_by_role("button", name="Send").dblclick()
+    expect(page.locator(".answer")).to_contain_text("tick tock")
+    box.fill("go on [hello]")
+    box.press("Enter")
+    expect(page.locator(".ending")).to_be_hidden()
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator(".ending")).to_have_text("Stopped.")
+    box.press("Enter")
+    expect(page.locator(".answer").last).to_have_text(GREETING)
+    shown = page.locator(".answer").first.text_content()
+    assert [m["content"] for m in sent[-1]["messages"]] == [code, shown, "go on [hello]"]
+    page.reload()
+    expect(page.locator(".question")).to_have_count(2)
+    gateway.http.post("/admin/models/small/load")
+    expect(page.get_by_label("Model", exact=True)).to_have_value("small")
+    expect(page.locator("#health")).to_have_text("ready")
+    send(page, "x" * 300, "instruct")
+    expect(page.locator("#chat-problem")).to_contain_text("maximum context length")
+    expect(box).to_have_value("x" * 300)
+    page.get_by_role("button", name="Clear").click()
+    send(page, "[loop]", "instruct")
+    expect(page.locator(".ending")).to_contain_text("cut at the context")
+
+
+def test_download_and_the_wait_for_it_are_shown(page, start, tmp_path):
+    with Hub(tmp_path, {"a/b": {"m.gguf": resources.model("mtp")}}) as hub:
+        hub.halfway = threading.Event()
+        gateway = start(config_of({"model": "hf:a/b/m.gguf"}), **hub.variables)
+        page.goto(gateway.url)
+        send(page, "hi", "instruct")
+        expect(page.locator("#in-flight li")).to_contain_text(["downloading", "loading"])
+        expect(page.locator("#chat-status")).to_contain_text("loading")
+        hub.halfway.set()
+        expect(page.locator(".answer")).to_have_text(GREETING)

@@ -66,6 +66,7 @@ class Request(Job):
                     instance,
                     shaped({"messages": user(f"{self.number % 3}" * 4000)}),
                     lambda: Outcome(READ, 1),
+                    RequestRecord("", ""),
                     is_urgent=self.lease.is_urgent,
                     is_streamed=True,
                 ) as seat,

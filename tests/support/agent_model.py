@@ -1,4 +1,4 @@
-"""The tiny model with a vocabulary of about 3.5 bytes a token, so that agents' prompts are quick."""
+"""The tiny model, made quick for agents' prompts, and scripted to call a tool that they have."""
 
 import re
 from collections import Counter
@@ -12,7 +12,7 @@ from tests.support import tiny_models as tiny
 _PIECES = 3000
 
 
-def _pieces():
+def _pieces(taken):
     """Common beginnings of words. Every prefix of one is a token too, so merges can build it."""
     text = "".join(
         path.read_text() for path in sorted(Path(re.__file__).parents[1].glob("[a-h]*.py"))
@@ -20,11 +20,13 @@ def _pieces():
     words = re.findall(r" ?[A-Za-z]{2,8}", text)
     counts = Counter(word[:end] for word in words for end in range(2, len(word) + 1))
     common = sorted(counts, key=lambda piece: (-counts[piece], len(piece), piece))[:_PIECES]
-    return sorted((piece for piece in common if piece not in tiny.TOKEN_ID), key=len)
+    return sorted((piece for piece in common if piece not in (*tiny.TOKEN_ID, *taken)), key=len)
 
 
-def write(path):
-    pieces = _pieces()
+def write(path, call):
+    """`call` is the tool's name, its parameter and the value."""
+    script = dict(zip(("get_weather", "city", "Paris"), call, strict=True))
+    pieces = _pieces(call)
     known = {*tiny.BYTES, *pieces}
     pieces = [piece for piece in pieces if piece[:-1] in known]
     spelled = [piece.replace(" ", "\u0120") for piece in pieces]
@@ -40,7 +42,7 @@ def write(path):
         if name.startswith("GGUF.") or name in ("general.architecture", "general.file_type"):
             continue
         value = narrow.get(name.rpartition(".")[2], field.contents())
-        value = value + more[name] if name in more else value
+        value = [*(script.get(x, x) for x in value), *more[name]] if name in more else value
         writer.add_key_value(
             name, value, field.types[0], field.types[-1] if field.types[1:] else None
         )

@@ -62,10 +62,10 @@ def model(name):
 
 
 @cache
-def model_for_agents():
-    name = f"agents-{fingerprint(Path(agent_model.__file__).read_text())}.gguf"
+def model_for_agents(*call):
+    name = f"agents-{fingerprint(Path(agent_model.__file__).read_text(), call)}.gguf"
     if not (path := Path(model("plain")).with_name(name)).exists():
-        agent_model.write(path.with_suffix(".partial"))
+        agent_model.write(path.with_suffix(".partial"), call)
         path.with_suffix(".partial").replace(path)
     return str(path)
 

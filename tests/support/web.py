@@ -16,7 +16,7 @@ class Site:
 
     def __init__(self, answer, tls=None):
         self.requests = requests = []
-        site = self
+        site, self.halfway = self, None  # An event that holds up large bodies.
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
@@ -28,7 +28,11 @@ class Site:
                     for name, value in ({"Content-Length": len(body)} | headers).items():
                         self.send_header(name, value)
                     self.end_headers()
-                    self.wfile.write(b"" if self.command == "HEAD" else body)
+                    body = b"" if self.command == "HEAD" else body
+                    self.wfile.write(body[: len(body) // 2])
+                    if site.halfway and len(body) > 100_000:
+                        site.halfway.wait(60)
+                    self.wfile.write(body[len(body) // 2 :])
 
             do_HEAD = do_GET
 

@@ -69,9 +69,11 @@ def test_no_client_text_or_key_in_labels_logs_or_admin(start, log_format):
     gateway.post("PRIVATE", model="tiny:PRIVATE")
     gateway.post("PRIVATE", response_format={"type": "PRIVATE"}, headers={"X-Request-Id": "last"})
     wait_for(lambda: "last /v1" in gateway.log)
-    pages = [
-        gateway.http.get(path).text for path in ("/metrics", "/admin/status", "/admin/requests")
-    ]
+    pages = [gateway.http.get(path).text for path in ("/metrics", "/admin/status")]
+    rows = gateway.http.get("/admin/requests").json()["requests"]
+    assert [row.pop("name") for row in rows] == ["", "tiny:PRIVATE", "PRIVATE"]
+    assert "has no mode 'PRIVATE'" in rows[1].pop("message")
+    pages.append(json.dumps(rows))
     assert not re.search("PRIVATE|sesame|tiny model", "".join([*pages, gateway.log]))
     (line,) = [line for line in gateway.log.splitlines() if "first /v1" in line]
     assert "200 tiny:instruct" in line

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from llama_gateway.api.bodies import read_body
+from llama_gateway.api.guessing import dialect_of
 from llama_gateway.api.reply import HttpReply
 from llama_gateway.dialects import anthropic, openai, responses
 from llama_gateway.dialects.base import Dialect
@@ -22,8 +23,9 @@ from llama_gateway.pool.admission import Arrival
 from llama_gateway.pool.pool import Pool, stopping
 from llama_gateway.scheduling.queue import PRIORITIES
 from llama_gateway.tasks import helper
-from llama_gateway.telemetry.records import RequestRecord
+from llama_gateway.telemetry.records import RequestRecord, client_of
 
+_EXPLAIN = "/admin/explain"
 log = logging.getLogger(__name__)
 
 
@@ -60,7 +62,7 @@ def _routes(service: Service) -> dict[str, _Route]:
         "/tokenize": _Route(partial(service.use_tokenizer, backwards=False)),
         "/detokenize": _Route(partial(service.use_tokenizer, backwards=True)),
         "/apply-template": _Route(service.apply_template),
-        "/admin/explain": _Route(service.explain),
+        _EXPLAIN: _Route(lambda call: service.explain(call, dialect_of(call))),
     }
 
 
@@ -72,6 +74,7 @@ class _InFlight:
         assert task
         self.task = task
         self.error: ApiError | None = None
+        self.afterwards: list[Callable[[], None]] = []
 
     def abort(self, error: ApiError) -> None:
         self.error = error
@@ -89,7 +92,10 @@ class Calls:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not (route := self._routes.get(scope["path"])):
             return await self._fallback(scope, receive, send)
-        record = RequestRecord(scope["request_id"], scope["path"])
+        record = RequestRecord(scope["request_id"], scope["path"], client_of(scope["header_map"]))
+        recorder = None if scope["path"] == _EXPLAIN else self._pool.recorder
+        if recorder:
+            recorder.began(record)
         reply = HttpReply(send, record)
         self._in_flight.add(flight := _InFlight())
         try:
@@ -107,10 +113,10 @@ class Calls:
         finally:
             reply.close()
             self._in_flight.discard(flight)
-            record.duration = record.elapsed()
-            if scope["path"] != "/admin/explain":
+            record.end()
+            if recorder:
                 # Not now: the reply's last bytes leave when this step of the loop ends.
-                flight.task.get_loop().call_soon(self._pool.metrics.record, record)
+                flight.task.get_loop().call_soon(recorder.ended, record, flight.afterwards)
         return None
 
     async def drain(self, grace: float) -> None:
@@ -148,7 +154,16 @@ class Calls:
             body = await self._parse(receive, headers, arrival, record)
             with helper(cancel_on_disconnect, "Watching a connection"):
                 await route.handle(
-                    Call(body, headers, arrival, priority, _patience(headers), record, reply)
+                    Call(
+                        body,
+                        headers,
+                        arrival,
+                        priority,
+                        _patience(headers),
+                        record,
+                        reply,
+                        flight.afterwards,
+                    )
                 )
         finally:
             self._pool.admission.left(arrival)

@@ -15,6 +15,8 @@ from llama_gateway.config.settings import Settings
 from llama_gateway.config.values import Address
 from llama_gateway.dialects.errors import anthropic_error, openai_error
 from llama_gateway.errors import ApiError
+from llama_gateway.telemetry.recorder import Recorder
+from llama_gateway.telemetry.records import RequestRecord, client_of
 
 _OPEN_PATHS = ("/", "/health", "/v1/health", "/ready")
 _DASHBOARD_FILES = "/dashboard/"
@@ -25,14 +27,20 @@ _EXPOSED = b"X-Request-Id, X-Gateway-Mode, X-Gateway-Adjustments, Retry-After"
 Headers = dict[bytes, bytes]
 
 
-def error_response(error: ApiError, path: str) -> Response:
+def refuse(error: ApiError, scope: Scope, recorder: Recorder) -> Response:
+    path, headers = scope["path"], scope["header_map"]
+    # Not a page's own polling, nor a probe that is told to try again.
+    if error.status < 500 and headers.get(b"sec-fetch-site") != b"same-origin":
+        record = RequestRecord(scope["request_id"], ascii(path[:200])[1:-1], client_of(headers))
+        record.fail(error)
+        recorder.refused(record)
     shape = anthropic_error if path.startswith(("/v1/messages", "/messages")) else openai_error
     return JSONResponse(shape(error), error.status, error_headers(error))
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Callable[[], Settings]) -> None:
-        self._app, self._settings = app, settings
+    def __init__(self, app: ASGIApp, settings: Callable[[], Settings], recorder: Recorder) -> None:
+        self._app, self._settings, self._recorder = app, settings, recorder
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, settings = dict(scope["headers"]), self._settings()
@@ -58,7 +66,7 @@ class Guard:
             else:
                 _check_key(scope["path"], headers, settings)
         except ApiError as error:
-            app = error_response(error, scope["path"])
+            app = refuse(error, scope, self._recorder)
         await app(scope, receive, send_with_headers)
 
 

@@ -84,7 +84,7 @@ class HttpReply:
         await self._end(body, status)
 
     async def fail(self, error: ApiError, dialect: Dialect) -> None:
-        self._record.status, self._record.error = error.status, error.code
+        self._record.fail(error)
         if not self._is_committed:
             await self.send_json(dialect.error(error), error)
         elif not self.is_complete and self._is_stream:

@@ -7,7 +7,8 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import FileResponse, JSONResponse
 from starlette.exceptions import HTTPException
 
-from llama_gateway.api.guard import error_response
+from llama_gateway.api.guard import refuse
+from llama_gateway.api.paging import page_of_requests
 from llama_gateway.config.flags import find
 from llama_gateway.engine.client import EngineClient
 from llama_gateway.errors import ApiError, NotFound, Unavailable
@@ -39,7 +40,7 @@ def build_routes(pool: Pool, monitor: Monitor, updater: Updater) -> FastAPI:
 
     @app.exception_handler(ApiError)
     async def on_api_error(request: Request, error: ApiError) -> Response:
-        return error_response(error, request.url.path)
+        return refuse(error, request.scope, pool.recorder)
 
     @app.exception_handler(HTTPException)
     async def on_no_route(request: Request, error: HTTPException) -> Response:
@@ -112,8 +113,8 @@ def _admin(pool: Pool, monitor: Monitor, updater: Updater) -> APIRouter:
         return JSONResponse(monitor.status())
 
     @router.get("/requests")
-    async def requests() -> Response:
-        return JSONResponse({"requests": [r.describe() for r in reversed(pool.metrics.recent)]})
+    async def requests(request: Request) -> Response:
+        return JSONResponse(await page_of_requests(pool.recorder.journal, request.query_params))
 
     @router.post("/models/{name:path}/load")
     async def load(name: str) -> Response:

@@ -13,15 +13,16 @@ from llama_gateway.api.guard import Guard
 from llama_gateway.config.settings import Settings
 from llama_gateway.config.values import Address
 from llama_gateway.errors import ConfigError
+from llama_gateway.telemetry.recorder import Recorder
 
 _OPEN_FILES = 65536
 _MOST_UNSENT = 128 * 1024
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, settings: Callable[[], Settings]) -> None:
+    def __init__(self, app: ASGIApp, settings: Callable[[], Settings], recorder: Recorder) -> None:
         config = uvicorn.Config(
-            Guard(app, settings),
+            Guard(app, settings, recorder),
             http=guarded_protocol(lambda: settings().limits),
             ws="none",
             lifespan="off",

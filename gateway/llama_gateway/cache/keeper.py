@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import secrets
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
 from llama_gateway.cache import policy, version_1
+from llama_gateway.cache.conversations import Conversations, Run
 from llama_gateway.cache.saving import Saving
 from llama_gateway.cache.seat import Outcome, Seat
 from llama_gateway.cache.shelf import Owner, Shelf
@@ -16,6 +18,7 @@ from llama_gateway.cache.states import LiveState
 from llama_gateway.cache.store import Store
 from llama_gateway.config.model_config import ModelConfig
 from llama_gateway.config.settings import Settings
+from llama_gateway.dialects.base import Form
 from llama_gateway.engine.host import Host
 from llama_gateway.engine.instance import Instance
 from llama_gateway.errors import EngineLost, GatewayError
@@ -23,6 +26,7 @@ from llama_gateway.launch.plan import Plan
 from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.tasks import Background, Changes, helper, now, surviving
 from llama_gateway.telemetry.metrics import Metrics
+from llama_gateway.telemetry.records import CacheReason, Phase, RequestRecord
 
 # Long enough for an agent's next request to come first, and short enough to end within 2 s.
 _QUIET = 0.4
@@ -39,6 +43,7 @@ class Surroundings:
     host: Host
     background: Background
     metrics: Metrics
+    conversations: Conversations
     is_urgent_waiting: Callable[[], bool]
 
 
@@ -47,6 +52,7 @@ class WarmCache:
         self._config, self._around, self._name = config, around, config.name
         self._enabled = config.keys.warm_cache and config.keys.kind == "chat"
         self._running: tuple[Slots, Shelf] | None = None
+        self._run: Run | None = None
         self._releases = Changes()
         self._complaints: set[str] = set()
 
@@ -88,10 +94,28 @@ class WarmCache:
         with surviving("Opening the warm cache"), suppress(OSError):
             await shelf.open()
         self._running = slots, shelf
+        self._run = Run(
+            secrets.token_hex(4), shelf.key, instance.plan.profile.traits, shelf.is_open
+        )
         with helper(partial(self._save_when_quiet, slots, shelf), "Saving the warm cache"):
             yield
             with surviving("Saving the warm cache"), suppress(EngineLost):
                 await self._save_all(slots, shelf)
+        if not instance.failure:
+            around.conversations.settle(self._run.name)
+
+    def judge(self, record: RequestRecord, shaped: Shaped, session: str) -> None:
+        """After a request has ended: why it did or did not find its state."""
+        tokens = record.tokens
+        if not (self._running and self._run and tokens["prompt"]):
+            return
+        record.seconds_saved = tokens["cached"] / self._running[1].speeds.read
+        if shaped.form is Form.CHAT:
+            self._around.conversations.judge(record, shaped, session, self._run)
+        else:  # It has no turns to compare.
+            is_hit = 2 * tokens["cached"] > tokens["prompt"]
+            record.cache_reason = CacheReason.HIT if is_hit else CacheReason.NEW
+            record.cache_detail = f"{tokens['cached']:,} tokens of a raw prompt were known already"
 
     @asynccontextmanager
     async def seat(
@@ -99,6 +123,7 @@ class WarmCache:
         instance: Instance,
         shaped: Shaped,
         outcome: Callable[[], Outcome],
+        record: RequestRecord,
         *,
         is_urgent: bool,
         is_streamed: bool,
@@ -109,11 +134,14 @@ class WarmCache:
         slots, shelf = self._running
         seat, is_taken = Seat(slots, shelf, shaped, is_urgent=is_urgent), False
         try:
+            record.enter(Phase.RESTORING)
             await seat.take(is_streamed=is_streamed)
+            record.enter(Phase.READING)
             is_taken = True
             yield seat
         finally:
             result = outcome() if is_taken else Outcome(None, 0)
+            record.state_found = record.state_found or seat.found_tokens
             await seat.leave(result)
             self._releases.announce()
             progress = result.progress or {}

@@ -51,12 +51,13 @@ class Seat:
 
     def __init__(self, slots: Slots, shelf: Shelf, shaped: Shaped, *, is_urgent: bool) -> None:
         self.fork: Fork | None = None
-        self.restoring_seconds = 0.0
         self._slots, self._shelf, self._shaped = slots, shelf, shaped
         self._is_urgent, self._prompt = is_urgent, slots.prompt_of(shaped)
         self._turn = AsyncExitStack()
         self._slot: int | None = None
-        self._is_unplaced = self._is_engines_choice = self._expects_parked = False
+        self._is_unplaced = self._is_engines_choice = self._expects_parked = self._was_missing = (
+            False
+        )
         self._resume: Match[State] | None = None
         self._file: StoredState | None = None
         self._unread: LiveState | None = None
@@ -66,8 +67,13 @@ class Seat:
     def placement(self) -> Json:
         return {} if self._slot is None else {"id_slot": self._slot}
 
+    @property
+    def found_tokens(self) -> int:
+        is_own = self._resume and self._resume.is_whole and not self._was_missing
+        return self._resume.resume.tokens if self._resume and is_own else 0
+
     async def take(self, *, is_streamed: bool) -> None:
-        slots, options, began = self._slots, self._shaped.options, now()
+        slots, options = self._slots, self._shaped.options
         await self._turn.enter_async_context(slots.turn())
         # Only a stream tells when it has begun, and so which slot the engine chose.
         may_leave_choice = is_streamed or len(slots.holdings.slots) == 1
@@ -80,7 +86,6 @@ class Seat:
             await self._prepare(may_leave_choice=may_leave_choice and not self._has_adapter)
             if self.fork and not is_streamed:
                 self.fork = None
-        self.restoring_seconds = now() - began
 
     async def begun(self) -> None:
         """The engine is at work on it."""
@@ -100,6 +105,7 @@ class Seat:
             await self._shelf.discard(file)  # Such as one from a template that holds the date.
         if not expected:
             return None
+        self._was_missing = True
         # The engine reads on for a batch after it is told to stop.
         batch = number_of(self._slots.plan.flags, "--batch-size", 2048)
         stored = matches(self._prompt, self._shelf.files)
@@ -111,7 +117,7 @@ class Seat:
         await self._turn.enter_async_context(self._slots.turn())
         self._resume = None
         if await self._shelf.restore(file, self._slot):
-            self._resume, self._file = match(self._prompt, file), file
+            self._resume, self._file, self._was_missing = match(self._prompt, file), file, False
 
     async def save_fork(self, *, is_sound: bool) -> None:
         """The slot has just read the fork's tokens."""

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import shutil
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -101,7 +100,7 @@ def fetch(source: HubFile, *, projector: bool = False) -> list[Path]:
 def download(repo: str, names: Sequence[str], revision: str | None = None) -> list[Path]:
     import huggingface_hub as hub
 
-    from llama_gateway.catalog.progress import LoggedProgress
+    from llama_gateway.catalog.progress import Progress
 
     with _hub_errors(repo):
         needed = sum(
@@ -115,9 +114,10 @@ def download(repo: str, names: Sequence[str], revision: str | None = None) -> li
         if needed:
             require_space(_hub_cache(), needed, "set HF_HOME to a folder on a larger disk")
             log.info("Downloading %.2f GB from %s into %s", needed / 1e9, repo, _hub_cache())
-        bar = None if sys.stderr.isatty() else LoggedProgress
         return [
-            Path(_patiently(hub.hf_hub_download)(repo, name, revision=revision, tqdm_class=bar))
+            Path(
+                _patiently(hub.hf_hub_download)(repo, name, revision=revision, tqdm_class=Progress)
+            )
             for name in names
         ]
 

@@ -18,6 +18,7 @@ from llama_gateway.cli import (
     service,
     status,
     tune,
+    why,
 )
 from llama_gateway.errors import GatewayError
 
@@ -36,6 +37,7 @@ for command in (
     tune.tune,
     service.service,
     status.status,
+    why.why,
     connect.connect,
     launch.launch,
     bench.bench,

@@ -1,4 +1,5 @@
 import json
+from typing import Any
 
 from llama_gateway.cli import options
 
@@ -11,7 +12,7 @@ def status(
 ) -> None:
     """Show the models, queue and speeds of a running gateway."""
     from llama_gateway.cli.remote import Remote
-    from llama_gateway.cli.tables import print_table
+    from llama_gateway.cli.tables import duration_text, print_table
 
     report = Remote.find(url, api_key, config, admin=True).ask("/admin/status")
     if as_json:
@@ -29,11 +30,38 @@ def status(
         for name, model in report["models"].items()
     ]
     print_table(rows)
+    if flights := report["requests"]:
+        print()
+        print_table(list(map(_in_flight, flights)))
+    for download in report["downloads"]:
+        done, total = download["bytes"] / 1e9, (download["total"] or 0) / 1e9
+        print(f"\nDownloading {download['name']}: {done:.2f} of {total:.2f} GB")
+    today, saved = report["today"], duration_text(report["today"]["seconds_saved"])
+    print(
+        f"\nToday: {today['requests']:,} requests. The cache saved {saved} of reading, and "
+        f"{today['reread']:,} tokens were read again."
+    )
     for name, model in report["models"].items():
+        if model["waiting_for"]:
+            print(f"\n{name} is waiting for {model['waiting_for']}.")
         if model["last_error"]:
             print(f"\nLast error of {name}: {model['last_error']}")
     if report["config_error"]:
         print(f"\nThe last reload was refused: {report['config_error']}")
+
+
+def _in_flight(request: dict[str, Any]) -> dict[str, object]:
+    from llama_gateway.cli.tables import duration_text
+
+    tokens, left = request["tokens"], request["seconds_left"]
+    return {
+        "request": request["id"],
+        **{key: request[key] for key in ("client", "model", "phase")},
+        "read": f"{tokens['read']:,} of {tokens['prompt']:,}" if tokens["prompt"] else None,
+        "written": tokens["generated"] or None,
+        "so far": duration_text(request["elapsed"]),
+        "left": None if left is None else duration_text(left),
+    }
 
 
 def _share(tokens: dict[str, int], part: str, whole: str) -> str | None:

@@ -229,6 +229,7 @@ class Limits(Section):
     image_time: v.Timeout = 20
     warm_cache: v.SizeOrAuto = "auto"
     warm_cache_writes: v.Size = Field(100 * v.GIB, description="In a day")
+    journal_age: v.Timeout = 30 * v.DAY
     warm_cache_age: v.Timeout = 14 * v.DAY
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
@@ -52,6 +53,7 @@ class Supervisor:
         self.last_start_worked: bool | None = None
         self.restarts = 0
         self.last_error: str | None = None
+        self.last_error_time: float | None = None
         self.plan: Plan | None = None
         self.instance: Instance | None = None
         """Also while it starts and stops. To send it anything, await `ready`."""
@@ -64,6 +66,16 @@ class Supervisor:
         self._launched_with = config.settings
         self._unproven: dict[Path, Learned] = {}
         self._failures_in_a_row = 0
+        self._loading_before = self._entered = 0.0
+
+    @property
+    def is_loading(self) -> bool:
+        return self.state in (State.STARTING, State.BACKOFF)
+
+    @property
+    def seconds_loading(self) -> float:
+        """In all its launches together."""
+        return self._loading_before + (now() - self._entered if self.is_loading else 0)
 
     @property
     def serving(self) -> Instance | None:
@@ -178,7 +190,7 @@ class Supervisor:
         log.warning("%s: %s Restarting.", self.name, restart.reason)
         self._unproven = {facts.learned_file: restart.learned}
         self._failures_in_a_row += bool(restart.delay)
-        self.last_error = str(failure)
+        self.last_error, self.last_error_time = str(failure), time.time()
         self.restarts += 1
         self._on_restart(failure.cause)
         self._enter(State.BACKOFF)
@@ -209,6 +221,7 @@ class Supervisor:
     def _give_up(self, error: Exception) -> float:
         is_foreseen = isinstance(error, GatewayError)
         self.last_error = str(error) if is_foreseen else f"Internal error: {error!r}"
+        self.last_error_time = time.time()
         log.error("%s cannot start. %s", self.name, self.last_error, exc_info=not is_foreseen)
         if self.state is State.STOPPING:
             return 0
@@ -233,6 +246,7 @@ class Supervisor:
     def _enter(self, state: State) -> None:
         if state is not self.state:
             check_transition(self.state, state)
+            self._loading_before, self._entered = self.seconds_loading, now()
             self.state = state
             self._changes.announce()
             self._on_change()

@@ -9,7 +9,7 @@ from llama_gateway.engine.instance import Instance
 from llama_gateway.errors import ContextOverflow, EngineFault, EngineLost
 from llama_gateway.launch.failures import Cause, Failure
 from llama_gateway.pool.lease import Lease
-from llama_gateway.telemetry.records import RequestRecord
+from llama_gateway.telemetry.records import Phase, RequestRecord
 
 _MOST_BLAME = 10
 # Two deaths end a request. Those that change the launch count for less: the next try may work.
@@ -49,7 +49,18 @@ class SingleCall(Job):
 
 
 async def run_job(job: Job, lease: Lease, record: RequestRecord) -> None:
-    instance = await lease.acquire(job.width)
+    async def waiting(turn: Awaitable[Instance], phase: Phase = Phase.QUEUED) -> Instance:
+        supervisor = lease.model.supervisor
+        loading = supervisor.seconds_loading
+        record.enter(phase)
+        try:
+            instance = await turn
+        finally:
+            record.reassign(phase, Phase.LOADING, supervisor.seconds_loading - loading)
+        record.enter(Phase.READING)
+        return instance
+
+    instance = await waiting(lease.acquire(job.width))
     record.queue_wait = record.elapsed()
     blame = 0
     while True:
@@ -57,7 +68,7 @@ async def run_job(job: Job, lease: Lease, record: RequestRecord) -> None:
             loss = await _attempt(job, instance)
         except Paused:
             record.pauses += 1
-            instance = await lease.resume_later()
+            instance = await waiting(lease.resume_later(), Phase.PAUSED)
             continue
         if not loss:
             return
@@ -66,7 +77,7 @@ async def run_job(job: Job, lease: Lease, record: RequestRecord) -> None:
             raise _fault("more than once on this request", loss.failure)
         if not job.can_retry(instance):
             raise _fault("where the reply cannot go on", loss.failure)
-        instance = await lease.retry_alone()
+        instance = await waiting(lease.retry_alone())
 
 
 async def _attempt(job: Job, instance: Instance) -> _Loss | None:

@@ -1,6 +1,7 @@
 """A request as the pipeline sees it, free of HTTP."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import orjson
@@ -8,8 +9,16 @@ import orjson
 from llama_gateway.dialects.base import Writer
 from llama_gateway.dialects.wire import Json
 from llama_gateway.pool.admission import Arrival
+from llama_gateway.state import fingerprint
 from llama_gateway.telemetry.records import RequestRecord
 
+_SESSION_HEADERS = (
+    b"x-conversation-id",
+    b"x-claude-code-session-id",
+    b"thread-id",
+    b"session-id",
+    b"x-session-id",
+)
 _BULK = ("messages", "input", "prompt", "documents", "texts", "content", "tokens")
 
 
@@ -27,7 +36,11 @@ class Body:
 
     def take(self) -> Json:
         """All of it, once."""
-        whole, self._whole = self._whole, {}
+        whole, self._whole = self.look(), {}
+        return whole
+
+    def look(self) -> Json:
+        whole = self._whole
         return (orjson.loads(whole) if isinstance(whole, bytes) else whole) | self.added
 
 
@@ -57,3 +70,12 @@ class Call:
     """Seconds that the client will wait, if it said."""
     record: RequestRecord
     reply: Reply
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
+    """Work that completes the record, and that the client need not wait for."""
+
+    @property
+    def session(self) -> str:
+        """The client's own name for its conversation, which its side requests may carry too."""
+        named = next(filter(None, map(self.headers.get, _SESSION_HEADERS)), None)
+        named = named or self.body.options.get("prompt_cache_key")
+        return fingerprint(named, self.headers.get(b"x-claude-code-agent-id")) if named else ""

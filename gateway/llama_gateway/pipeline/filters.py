@@ -116,6 +116,11 @@ class Filters:
         self._stops = [Stops(shaped.stops, inline_thought_end) for _ in choices if shaped.stops]
         self._calls = [UnclosedThought(options["tools"]) for _ in choices if may_call]
 
+    @classmethod
+    def of(cls, shaped: Shaped, inline_thought_end: str = "") -> "Filters | None":
+        filters = cls(shaped, inline_thought_end)
+        return filters if filters._stops or filters._calls else None
+
     @property
     def stop_found(self) -> str | None:
         """Of a reply with one choice, which can then be ended."""
@@ -129,8 +134,6 @@ class Filters:
         return chunks
 
     def apply_to_whole(self, choice: Json) -> Json:
-        if not (self._stops or self._calls):
-            return choice
         message = choice["message"]
         calls = [{"index": n, **call} for n, call in enumerate(message.get("tool_calls") or ())]
         fields = message | ({"tool_calls": calls} if calls else {})

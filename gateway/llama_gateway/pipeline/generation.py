@@ -5,7 +5,6 @@ reliably only then, and only a stream shows progress.
 """
 
 import asyncio
-from collections.abc import Awaitable
 from dataclasses import replace
 
 from llama_gateway.cache.seat import Fork, Outcome, Seat
@@ -18,14 +17,16 @@ from llama_gateway.errors import EngineLost, SchemaRefused
 from llama_gateway.pipeline.attempts import Job, Paused
 from llama_gateway.pipeline.budget import budget_after_prefill, fit_budget
 from llama_gateway.pipeline.call import Call
-from llama_gateway.pipeline.filters import Filters, HeldAnswer
+from llama_gateway.pipeline.filters import Filters
 from llama_gateway.pipeline.forks import read_fork
+from llama_gateway.pipeline.outlet import Outlet
 from llama_gateway.pipeline.resuming import Resumer, end_of_inline_thought
 from llama_gateway.pipeline.transcript import Transcript
 from llama_gateway.pool.lease import Lease
 from llama_gateway.shaping.limits import BUDGET_FIELD
 from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.shaping.tools import outline_tools
+from llama_gateway.telemetry.records import Phase
 
 
 class Generation(Job):
@@ -57,7 +58,7 @@ class Generation(Job):
             self._shaped = outlined
             await self._run(instance)
         transcript = self._transcript
-        if self._held_answer and transcript.content and not transcript.has_tool_call:
+        if self._shaped.answer_format and transcript.content and not transcript.has_tool_call:
             self._ask_again_in_format(instance)
             await self._run(instance)
 
@@ -68,9 +69,8 @@ class Generation(Job):
         shaped = self._shaped
         self._transcript = Transcript(shaped.form, shaped.choices, shaped.results)
         self._resumer: Resumer | None = None
-        self._drops_thought = False
-        self._filters: Filters | None = None
-        self._held_answer = HeldAnswer() if shaped.answer_format else None
+        self._outlet = Outlet(self._call.reply, self._transcript, None)
+        self._is_second_answer = False
         self._call.reply.begin(streamed=self._streamed)
 
     def _ask_again_in_format(self, instance: Instance) -> None:
@@ -80,19 +80,20 @@ class Generation(Job):
         changes = {**(shaped.answer_format or {}), "tool_choice": "none"}
         changes |= {BUDGET_FIELD: 1} if transcript.reasoning else {}
         self._shaped = replace(shaped.with_options(changes), answer_format=None)
-        self._resumer = self._filters = self._held_answer = None
-        self._drops_thought = True
+        self._resumer, self._is_second_answer = None, True
 
     async def _run(self, instance: Instance) -> None:
-        transcript, shaped, lease = (
-            self._transcript,
-            await self._next_request(instance),
-            self._lease,
-        )
+        transcript, record, lease = self._transcript, self._call.record, self._lease
+        shaped = await self._next_request(instance)
         transcript.begin_run()
         self._is_pausing = False
         seating = lease.model.cache.seat(
-            instance, self._shaped, self._outcome, is_urgent=lease.is_urgent, is_streamed=True
+            instance,
+            self._shaped,
+            self._outcome,
+            record,
+            is_urgent=lease.is_urgent,
+            is_streamed=True,
         )
         try:
             async with seating as seat:
@@ -107,10 +108,10 @@ class Generation(Job):
             if not (self._resumer and self.width == 1 and self._resumer.is_complete()):
                 raise
             if not transcript.has_usage:
-                await self._pass_on(self._mend(transcript.closing_chunks()))
+                await self._outlet.end_for_the_engine()
         finally:
             self._lease.when_asked_to_pause(None)
-            self._call.record.timings = transcript.timings
+            record.timings = transcript.timings
 
     def _outcome(self) -> Outcome:
         transcript = self._transcript
@@ -140,7 +141,13 @@ class Generation(Job):
         if self._is_chat:
             if not self._resumer:
                 self._resumer = Resumer(shaped, self._transcript, instance.plan)
-                self._filters = Filters(shaped, end_of_inline_thought(shaped, instance.plan))
+                self._outlet = Outlet(
+                    self._call.reply,
+                    self._transcript,
+                    Filters.of(shaped, end_of_inline_thought(shaped, instance.plan)),
+                    holds_answer=bool(shaped.answer_format),
+                    drops_thought=self._is_second_answer,
+                )
                 await self._echo_prefill()
             self._resumer.begin_run()
             shaped = await budget_after_prefill(self._resumer.continued(shaped), instance.client)
@@ -171,7 +178,7 @@ class Generation(Job):
             while chunks:
                 was_in_prefill = not transcript.run_tokens
                 await self._deliver(chunks)
-                if self._filters and self._filters.stop_found:
+                if self._outlet.stop_found:
                     break
                 if resumer and (was_in_prefill or lease.has_rivals):
                     lease.set_pausable(resumer.may_pause(instance))
@@ -179,11 +186,8 @@ class Generation(Job):
                     if lease.asked_to_pause and transcript.last_piece.strip():
                         await self._cut(stream, matches.tokens_to_discard)
                 chunks = await stream.read()
-            if self._filters and (stop := self._filters.stop_found):
-                named = {"stop_sequence": stop} if self._dialect.names_stop else {}
-                return await self._pass_on(
-                    transcript.closing_chunks({"finish_reason": "stop", **named})
-                )
+            if self._outlet.stop_found:
+                return await self._outlet.end_at_stop(names_it=self._dialect.names_stop)
             if stream.was_closed and resumer:
                 self._is_pausing = True
                 resumer.note_pause()
@@ -211,36 +215,20 @@ class Generation(Job):
 
     async def _deliver(self, chunks: list[Json]) -> None:
         transcript, record = self._transcript, self._call.record
-        accepted = []
-        filters = self._filters
-        try:
-            for chunk in chunks:
-                if filters and filters.stop_found:
-                    break
-                if transcript.accept(chunk):
-                    accepted += self._mend([chunk])
-        finally:
-            await self._pass_on(accepted)
-        if record.time_to_first_token is None and transcript.has_output:
-            record.time_to_first_token = record.elapsed()
-
-    def _mend(self, chunks: list[Json]) -> list[Json]:
-        if self._drops_thought:
-            for choice in (choice for chunk in chunks for choice in chunk["choices"]):
-                choice["delta"].pop("reasoning_content", None)
-        return self._filters.apply(chunks) if self._filters else chunks
-
-    def _pass_on(self, chunks: list[Json]) -> Awaitable[None]:
-        if self._held_answer:
-            chunks = self._held_answer.apply(
-                chunks, is_answering=not self._transcript.has_tool_call
-            )
-        return self._call.reply.put(chunks)
+        await self._outlet.deliver(chunks)
+        record.progress, record.written = transcript.progress, transcript.tokens
+        if record.phase is Phase.READING and transcript.run_tokens:
+            record.enter(Phase.WRITING)
+            record.time_to_first_token = record.time_to_first_token or record.elapsed()
 
     async def _echo_prefill(self) -> None:
         """As the engine does in its own unstreamed replies."""
         prefill = self._shaped.prefill
-        if prefill and self._dialect.is_engines_own and not (self._streamed or self._drops_thought):
+        if (
+            prefill
+            and self._dialect.is_engines_own
+            and not (self._streamed or self._is_second_answer)
+        ):
             delta = {k: prefill[k] for k in ("content", "reasoning_content") if prefill.get(k)}
             choices = [{"index": index, "delta": delta} for index in range(self.width)]
             await self._call.reply.put([{"choices": choices}])

@@ -24,6 +24,7 @@ from llama_gateway.pool.pool import Pool
 from llama_gateway.shaping.names import Target, resolve_target
 from llama_gateway.shaping.shape import shape
 from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.telemetry.records import Phase
 
 
 class Service:
@@ -38,6 +39,9 @@ class Service:
             profile = await self._profile(call, lease)
             shaped = await self._shape(call, dialect, target, lease, profile, writer.learn)
             await refuse_overflow(shaped, lease.model, profile, dialect.prompt_field)
+            call.afterwards.append(
+                partial(lease.model.cache.judge, call.record, shaped, call.session)
+            )
             job = (
                 WholeGeneration(call, dialect, target.name, shaped, lease)
                 if WholeGeneration.is_needed(shaped, dialect)
@@ -46,11 +50,11 @@ class Service:
             await run_job(job, lease, call.record)
         await job.finish()
 
-    async def explain(self, call: Call) -> None:
+    async def explain(self, call: Call, dialect: Dialect) -> None:
         target = self._name(call, "chat")
         with self._admit(call, target) as lease:
             profile = await self._profile(call, lease)
-            shaped = await self._shape(call, openai.CHAT, target, lease, profile)
+            shaped = await self._shape(call, dialect, target, lease, profile)
         await call.reply.send_json(
             {
                 "model": target.model,
@@ -95,7 +99,8 @@ class Service:
         await call.reply.send_json(job.wrapped(reply, target.name))
 
     def _name(self, call: Call, kind: Kind | None) -> Target:
-        target = resolve_target(call.body.options.get("model"), self._pool.settings, kind)
+        call.record.named(name := call.body.options.get("model"))
+        target = resolve_target(name, self._pool.settings, kind)
         call.record.model = target.model
         call.record.priority = call.priority or target.alias.priority
         if target.is_stand_in:
@@ -111,7 +116,9 @@ class Service:
         if profile := lease.model.profile_at_hand:
             return profile
         call.body.pack()
+        call.record.enter(Phase.LOADING)
         profile = await lease.profile()
+        call.record.enter(Phase.QUEUED)
         await self._pool.admission.turn_to_parse(call.arrival)
         return profile
 

@@ -16,6 +16,7 @@ from llama_gateway.pipeline.filters import Filters
 from llama_gateway.pipeline.totals import Totals, usage_of
 from llama_gateway.pool.lease import Lease
 from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.telemetry.records import Phase
 
 
 class WholeGeneration(Job):
@@ -60,7 +61,7 @@ class WholeGeneration(Job):
         record.adjust(shaped.adjustments)
         lease = self._lease
         async with lease.model.cache.seat(
-            instance, shaped, self._outcome, is_urgent=lease.is_urgent, is_streamed=False
+            instance, shaped, self._outcome, record, is_urgent=lease.is_urgent, is_streamed=False
         ) as seat:
             request = shaped.request | seat.placement
             await seat.begun()
@@ -73,9 +74,10 @@ class WholeGeneration(Job):
                     reply |= {"model": self._name} if "model" in reply else {}
         if shaped.results > 1:
             record.timings = await self._add_up(reply, instance.client)
+        record.reassign(Phase.READING, Phase.WRITING, record.timings.get("predicted_ms", 0) / 1000)
         self._reply = reply
-        filters = Filters(shaped, "")
-        self._choices[:] = map(filters.apply_to_whole, self._choices)
+        if filters := Filters.of(shaped):
+            self._choices[:] = map(filters.apply_to_whole, self._choices)
 
     async def finish(self) -> None:
         await self._call.reply.send_json(self._reply)

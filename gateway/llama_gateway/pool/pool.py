@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
+from llama_gateway.cache.conversations import Conversations
 from llama_gateway.cache.keeper import Surroundings
 from llama_gateway.cache.store import Store
 from llama_gateway.cache.thread_tools import ThreadTools
@@ -19,7 +20,9 @@ from llama_gateway.pool.model import Model
 from llama_gateway.pool.registry import Registry
 from llama_gateway.scheduling.queue import BACKGROUND, PRIORITIES
 from llama_gateway.tasks import Background
+from llama_gateway.telemetry.journal import Journal
 from llama_gateway.telemetry.metrics import Metrics
+from llama_gateway.telemetry.recorder import Recorder
 
 
 class Pool:
@@ -34,7 +37,11 @@ class Pool:
         self._host, self._background = host, background
         self.store = Store(lambda: self.settings)
         self.thread_tools = ThreadTools(settings.state_dir, host, background)
-        self._around = Surroundings(self.store, host, background, metrics, self._is_urgent_waiting)
+        self.recorder = Recorder(metrics, Journal(lambda: self.settings))
+        self.conversations = Conversations(self.recorder.journal)
+        self._around = Surroundings(
+            self.store, host, background, metrics, self.conversations, self._is_urgent_waiting
+        )
         self._dispatcher = Dispatcher(self.models, lambda: self.settings.max_loaded)
         self._scheduler = self._dispatcher.scheduler
         self._configure()

@@ -11,16 +11,19 @@ from weakref import WeakKeyDictionary
 
 import psutil
 
+from llama_gateway.catalog.progress import Progress
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.client import EngineClient
 from llama_gateway.engine.instance import Instance
 from llama_gateway.engine.states import State
 from llama_gateway.errors import ApiError, EngineLost, Unavailable
 from llama_gateway.launch.advice import blockers, warnings
+from llama_gateway.pool.model import Model
 from llama_gateway.pool.pool import Pool
-from llama_gateway.shaping.names import Target, resolve_target
+from llama_gateway.shaping.names import Target, all_targets, resolve_target
 from llama_gateway.tasks import Background
 from llama_gateway.telemetry.engine_metrics import label_and_join
+from llama_gateway.telemetry.records import RequestRecord
 
 _SCRAPE_WAIT = 0.5
 _PEEK_WAIT = 30
@@ -49,7 +52,7 @@ class Monitor:
         )
 
     def status(self) -> Json:
-        models, memory = self._pool.models, psutil.virtual_memory()
+        models, memory, recorder = self._pool.models, psutil.virtual_memory(), self._pool.recorder
         return {
             "ready": self.is_ready,
             "draining": self._pool.is_draining,
@@ -62,6 +65,10 @@ class Monitor:
                 "gateway": psutil.Process().memory_info().rss,
             },
             "models": {name: self._model_status(name) for name in self._names()},
+            "requests": list(map(self._request_status, recorder.in_flight)),
+            "downloads": Progress.under_way(),
+            "today": recorder.journal.today(),
+            "journal_error": recorder.journal.problem,
         }
 
     def describe(self, target: Target) -> Json:
@@ -140,18 +147,48 @@ class Monitor:
             sum(model.running for model in namesakes),
         )
 
+    def _request_status(self, record: RequestRecord) -> Json:
+        namesakes = self._pool.models.named(record.model)
+        return record.describe_in_flight(is_loading=any(m.supervisor.is_loading for m in namesakes))
+
+    def _waiting_for(self, model: Model) -> str | None:
+        """Why a change that has been asked for is not done yet."""
+        scheduled, running = model.scheduled, len(model.scheduled.queue.begun)
+        if model.files.is_reading and not model.files.error and scheduled.is_absent:
+            return "its files"
+        if scheduled.is_resident and running:
+            replies = f"{running} running {'reply' if running == 1 else 'replies'} to end"
+            if scheduled.must_unload:
+                return f"{replies}, before it unloads"
+            return f"{replies}, before it restarts" if model.supervisor.is_outdated else None
+        if scheduled.is_absent and scheduled.queue.waiting:
+            present = [
+                m.name
+                for m in self._pool.models
+                if not m.scheduled.is_absent and m.scheduled.swappable
+            ]
+            return (
+                f"{', '.join(present)} to finish and make room"
+                if present
+                else "a trial of an engine"
+            )
+        return "its warm cache to be saved" if model.state is State.STOPPING else None
+
     def _model_status(self, name: str) -> Json:
         newest, metrics = self._pool.models.named(name)[0], self._pool.metrics
         supervisor = self._pool.models.in_memory(name).supervisor
         instance, plan = supervisor.instance, supervisor.plan
         state, queued, running = self._gauges(name)
-        speeds = (r.tokens_per_second for r in reversed(metrics.recent) if r.model == name)
         return {
             "state": state,
             "pid": instance.process.pid if instance else None,
             "restarts": supervisor.restarts,
             "argv": instance.process.argv if instance else plan.argv if plan else [],
             "last_error": newest.files.error or supervisor.last_error,
+            "last_error_time": None if newest.files.error else supervisor.last_error_time,
+            "waiting_for": self._waiting_for(self._pool.models.in_memory(name)),
+            "names": [t.name for t in all_targets(self._pool.settings) if t.model == name],
+            "mtp": plan.draft if plan else None,
             "notes": plan.notes if plan else [],
             "warnings": [*blockers(plan), *warnings(plan)] if plan else [],
             "device": plan.device if plan else None,
@@ -163,7 +200,7 @@ class Monitor:
             "queued": queued,
             "running": running,
             "tokens": metrics.token_totals[name],
-            "tokens_per_second": next(filter(None, speeds), None),
+            "tokens_per_second": metrics.speeds.get(name),
             "memory": {
                 "estimated": plan.need.total if plan and plan.need else None,
                 "resident": instance.process.resident_bytes() if instance else None,

@@ -48,7 +48,8 @@ def _as_plain_object(schema: Any, root: Json, depth: int = 0) -> Json:
     groups |= {"$ref": [_target(reference, root)]} if isinstance(reference, str) else {}
     properties = {name: [inner] for name, inner in _members(schema).items()}
     required = _required(schema)
-    for key, branches in (groups | {"if": [{}, *conditional]}).items():
+    groups["if"] = [{}, *conditional]
+    for key, branches in groups.items():
         plain = [_as_plain_object(branch, root, depth + 1) for branch in branches]
         for name, inner in (item for branch in plain for item in _members(branch).items()):
             if name not in _members(schema) and inner not in properties.setdefault(name, []):

@@ -18,6 +18,7 @@ class _TextFormatter(logging.Formatter):
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         entry = record.msg.describe() if isinstance(record.msg, RequestRecord) else {}
+        entry.pop("name", None)  # The client's own text.
         entry |= {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),

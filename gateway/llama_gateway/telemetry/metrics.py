@@ -1,15 +1,14 @@
-"""The gateway's own Prometheus series, and its list of recent requests."""
+"""The gateway's own Prometheus series."""
 
 import logging
 from collections import Counter as Tally
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import prometheus_client as prometheus
 
-from llama_gateway.telemetry.records import RequestRecord
+from llama_gateway.telemetry.records import CacheReason, RequestRecord
 
-_RECENT = 200
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _TOKEN_SECONDS = (0.002, 0.005, 0.0075, 0.01, 0.0125, 0.015, 0.02, 0.03, 0.05, 0.1, 0.25, 1)
 log = logging.getLogger(__name__)
@@ -35,6 +34,9 @@ class Metrics:
         self._tokens = counter("tokens", "Tokens by kind; prompt includes cached.", "kind")
         self._restarts = counter("engine_restarts", "Launches that followed a failure.", "reason")
         self._preemptions = counter("preemptions", "Replies paused for a more urgent request.")
+        self._cache_requests = counter(
+            "cache_requests", "Requests, by what the cache did.", "reason"
+        )
         self._written = counter("cache_written_bytes", "Written by the warm cache.")
         self._cache_bytes = gauge("cache_bytes", "Held by the warm cache's files.")
         self._queued = gauge("requests_queued", "Requests waiting for a slot.")
@@ -48,7 +50,8 @@ class Metrics:
             "time_per_output_token_seconds", "Per reply, the mean.", _TOKEN_SECONDS
         )
         self._duration = histogram("request_duration_seconds", "Arrival to end.", _SECONDS)
-        self.recent: deque[RequestRecord] = deque(maxlen=_RECENT)
+        self.speeds: dict[str, float] = {}
+        """Of each model's last reply."""
         self.token_totals: defaultdict[str, Tally[str]] = defaultdict(Tally)
 
     def introduce(self, model: str, restart_reasons: Iterable[str]) -> None:
@@ -57,12 +60,17 @@ class Metrics:
         for reason in restart_reasons:
             self._restarts.labels(model, reason)
         self._written.labels(model)
+        for cache_reason in CacheReason:
+            self._cache_requests.labels(model, cache_reason)
         for kind in (*RequestRecord("", "").tokens, "prefetched"):
             self._tokens.labels(model, kind)
 
     def record(self, record: RequestRecord) -> None:
         model, speed, tokens = record.model, record.tokens_per_second, record.tokens
-        self.recent.append(record)
+        if speed:
+            self.speeds[model] = speed
+        if record.cache_reason:
+            self._cache_requests.labels(model, record.cache_reason).inc()
         self._requests.labels(model, record.mode, str(record.status)).inc()
         self.token_totals[model].update(tokens)
         for kind, count in tokens.items():

@@ -1,23 +1,61 @@
 """What is known of each request: its figures, and never its text."""
 
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 
+from llama_gateway.dialects.errors import safe_message
 from llama_gateway.dialects.wire import Json
+from llama_gateway.errors import ApiError, ContextOverflow, EngineRefusal
 
 CLIENT_LEFT = 499
+_LONGEST_NAME, _LONGEST_MESSAGE = 120, 500
+_SHOWN = """id route name client model mode priority status error message pauses queue_wait
+time_to_first_token duration time conversation reread cache_reason cache_detail seconds_saved"""
 
 
-@dataclass
+class Phase(StrEnum):
+    QUEUED = "queued"
+    LOADING = "loading"
+    RESTORING = "restoring"
+    READING = "reading"
+    WRITING = "writing"
+    PAUSED = "paused"
+
+
+class CacheReason(StrEnum):
+    HIT = "hit"
+    NEW = "new"
+    TOOLS = "tools-changed"
+    SYSTEM = "system-changed"
+    HISTORY = "history-changed"
+    OPTIONS = "options-changed"
+    EVICTED = "evicted"
+    LOST = "lost"
+
+
+def client_of(headers: Mapping[bytes, bytes]) -> str:
+    """The first product in its user agent, without the version."""
+    agent = headers.get(b"user-agent", b"")[:_LONGEST_NAME].decode("latin-1")
+    named = re.match(r"[A-Za-z][\w.-]{0,39}(/[A-Za-z]{2,12}\b)?", agent, re.ASCII)
+    return "browser" if agent.startswith("Mozilla/") else named[0] if named else "unknown"
+
+
+@dataclass(eq=False)
 class RequestRecord:
     id: str
     route: str
+    client: str = "unknown"
+    name: str = ""
+    """The model's, as it was asked for."""
     model: str = ""
     mode: str = ""
     priority: str = "normal"
     status: int = CLIENT_LEFT
     error: str | None = None
+    message: str | None = None
     adjustments: dict[str, str] = field(default_factory=dict)
     pauses: int = 0
     queue_wait: float | None = None
@@ -25,14 +63,52 @@ class RequestRecord:
     duration: float = 0
     timings: Json = field(default_factory=dict)
     """As the engine reports them."""
+    phase: Phase = Phase.QUEUED
+    phases: dict[Phase, float] = field(default_factory=lambda: dict.fromkeys(Phase, 0.0))
+    progress: Json | None = None
+    written: int = 0
+    state_found: int = 0
+    """The tokens that the state which it was given was believed to cover."""
+    conversation: str | None = None
+    reread: int = 0
+    cache_reason: CacheReason | None = None
+    cache_detail: str | None = None
+    seconds_saved: float = 0
     time: float = field(default_factory=time.time)
     began: float = field(default_factory=lambda: time.monotonic())
+    _phase_began: float = 0
 
     def adjust(self, adjustments: Mapping[str, str]) -> None:
         self.adjustments.update(adjustments)
 
+    def named(self, name: object) -> None:
+        self.name = name[:_LONGEST_NAME] if isinstance(name, str) else ""
+
+    def fail(self, error: ApiError) -> None:
+        message = safe_message(error)
+        # The engine's own words go on to quote what it could not parse.
+        is_ours = isinstance(error, ContextOverflow) or error.code == "invalid_prefill"
+        if isinstance(error.__cause__, EngineRefusal) and not is_ours:
+            message = re.sub(r"(?s)(['\"{\n]|(?<=\d): ).*", "…", message, count=1)
+        self.status, self.error, self.message = error.status, error.code, message[:_LONGEST_MESSAGE]
+
     def elapsed(self) -> float:
         return time.monotonic() - self.began
+
+    def enter(self, phase: Phase) -> None:
+        elapsed = self.elapsed()
+        self.phases[self.phase] += elapsed - self._phase_began
+        self.phase, self._phase_began = phase, elapsed
+
+    def reassign(self, source: Phase, target: Phase, seconds: float) -> None:
+        self.enter(self.phase)
+        moved = min(seconds, self.phases[source])
+        self.phases[source] -= moved
+        self.phases[target] += moved
+
+    def end(self) -> None:
+        self.enter(self.phase)
+        self.duration = self._phase_began
 
     @property
     def tokens(self) -> dict[str, int]:
@@ -43,6 +119,7 @@ class RequestRecord:
             "generated": count("predicted_n", 0),
             "drafted": count("draft_n", 0),
             "accepted": count("draft_n_accepted", 0),
+            "reread": self.reread,
         }
 
     @property
@@ -51,10 +128,42 @@ class RequestRecord:
         generated, spent = self.timings.get("predicted_n", 0), self.timings.get("predicted_ms")
         return 1000 * (generated - 1) / spent if generated > 1 and spent else None
 
+    @property
+    def read_per_second(self) -> float | None:
+        read, spent = self.timings.get("prompt_n"), self.timings.get("prompt_ms")
+        return 1000 * read / spent if read and spent else None
+
     def describe(self) -> Json:
-        fields = {k: value for k, value in vars(self).items() if k not in ("timings", "began")}
-        derived = {"tokens": self.tokens, "tokens_per_second": self.tokens_per_second}
-        return fields | derived | {"adjustments": list(self.adjustments)}
+        return {key: getattr(self, key) for key in _SHOWN.split()} | {
+            "ended": self.time + self.duration,
+            "phases": {str(phase): round(seconds, 4) for phase, seconds in self.phases.items()},
+            "tokens": self.tokens,
+            "tokens_per_second": self.tokens_per_second,
+            "read_per_second": self.read_per_second,
+            "adjustments": list(self.adjustments),
+        }
+
+    def describe_in_flight(self, *, is_loading: bool) -> Json:
+        progress, left = self.progress or {}, None
+        read, total = progress.get("processed", 0), progress.get("total", 0)
+        if self.phase is Phase.READING and (new := read - progress.get("cache", 0)) > 0:
+            left = (total - read) * progress["time_ms"] / new / 1000
+        return {
+            **{
+                key: getattr(self, key)
+                for key in ("id", "route", "client", "model", "mode", "priority")
+            },
+            "phase": Phase.LOADING if self.phase is Phase.QUEUED and is_loading else self.phase,
+            "elapsed": self.elapsed(),
+            "progress": read / total if total else None,
+            "tokens": {
+                "prompt": total,
+                "cached": progress.get("cache", 0),
+                "read": read,
+                "generated": self.written,
+            },
+            "seconds_left": left,
+        }
 
     def __str__(self) -> str:
         tokens, speed = self.tokens, self.tokens_per_second
@@ -71,5 +180,6 @@ class RequestRecord:
             tokens["drafted"] and f"drafts={tokens['accepted']}/{tokens['drafted']}",
             self.pauses and f"pauses={self.pauses}",
             self.adjustments and f"adjusted={','.join(self.adjustments)}",
+            self.conversation and f"| {self.client} {self.conversation[:4]}: {self.cache_detail}",
         ]
         return " ".join(str(fact) for fact in facts if fact)

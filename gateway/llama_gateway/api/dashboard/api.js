@@ -1,25 +1,30 @@
 // Calls to the gateway, with the key.
 
+const ANSWER_MS = 3000;
+
 export class Refusal extends Error {
-  constructor(status, message) {
+  constructor(status, { message, code }) {
     super(message);
-    this.needsKey = status === 401 || status === 403;
+    this.needsKey = status === 401 || code === "not_admin";
+    this.code = code;
   }
 }
 
 export const key = {
   get: () => sessionStorage.getItem("key"),
-  set: (value) => sessionStorage.setItem("key", value.replace(/[^!-~]/g, "")),
+  set: (value) => sessionStorage.setItem("key", value),
+  isPossible: (value) => /^[!-~]+$/.test(value),
 };
 
 export async function call(path, options = {}) {
-  const headers = key.get() ? { Authorization: `Bearer ${key.get()}` } : {};
+  const headers = { ...options.headers, ...(key.get() && { Authorization: `Bearer ${key.get()}` }) };
   const response = await fetch(path, { ...options, headers });
-  if (!response.ok) throw new Refusal(response.status, (await response.json()).error.message);
+  if (!response.ok) throw new Refusal(response.status, (await response.json()).error);
   return response;
 }
 
-export const read = async (path) => (await call(path)).json();
+// With a time limit, since a frozen gateway still accepts connections.
+export const read = async (path) => (await call(path, { signal: AbortSignal.timeout(ANSWER_MS) })).json();
 
 export const modelPath = (name, action) => `admin/models/${encodeURIComponent(name)}/${action}`;
 

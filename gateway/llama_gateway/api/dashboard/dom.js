@@ -33,3 +33,18 @@ export function keepingBottom(box, change) {
 export function size(bytes) {
   return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${Math.round(bytes / 2 ** 20)} MiB`;
 }
+
+export const count = (number) => Math.round(number).toLocaleString("en");
+
+export function duration(seconds) {
+  if (seconds >= 7200) return `${(seconds / 3600).toFixed(1)} h`;
+  if (seconds >= 120) return `${Math.round(seconds / 60)} min`;
+  return `${seconds.toFixed(seconds >= 10 ? 0 : 2)} s`;
+}
+
+export function moment(seconds) {
+  const date = new Date(1000 * seconds);
+  return date.toDateString() === new Date().toDateString() ? date.toLocaleTimeString() : date.toLocaleString();
+}
+
+export const joined = (parts) => parts.filter(Boolean).join(" · ");

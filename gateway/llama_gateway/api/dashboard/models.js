@@ -1,6 +1,6 @@
 // One card for each model.
 import { call, modelPath } from "./api.js";
-import { byId, copyOf, setChildren, setState, setText, size } from "./dom.js";
+import { byId, copyOf, count, joined, moment, setChildren, setState, setText, size } from "./dom.js";
 
 const cards = new Map();
 
@@ -8,24 +8,39 @@ function newCard(name) {
   const card = copyOf("model-card");
   card.querySelector("h2").textContent = card.dataset.name = name;
   for (const button of card.querySelectorAll("button")) {
-    // A failure shows as the model's last error at the next refresh.
-    button.onclick = () => call(modelPath(name, button.dataset.action), { method: "POST" }).catch(() => {});
+    button.onclick = () => {
+      setText(card.querySelector(".waiting"), `Asked to ${button.dataset.action}.`);
+      // A failure shows as the model's last error at the next refresh.
+      call(modelPath(name, button.dataset.action), { method: "POST" }).catch(() => {});
+    };
   }
   byId("models").append(card);
   return card;
 }
 
+function engine({ device, engine, mtp, kind }) {
+  if (!device) return "";
+  return joined([device, `llama.cpp ${engine}`, kind === "chat" && (mtp ? `MTP drafts ${mtp}` : "MTP off")]);
+}
+
 function facts({ kind, context, slots, running, queued, restarts, memory }) {
-  return [
+  return joined([
     kind,
-    `${context.toLocaleString()} tokens of context`,
+    `${count(context)} tokens of context`,
     `${running} of ${slots} running`,
-    `${queued} queued`,
+    queued && `${queued} queued`,
     memory.estimated && `needs about ${size(memory.estimated)}`,
     memory.vram && `${size(memory.vram)} of VRAM present`,
     memory.resident && `${size(memory.resident)} of RAM in use`,
     restarts && `restarts: ${restarts}`,
-  ].filter(Boolean).join(" · ");
+  ]);
+}
+
+function showError(node, { state, last_error, last_error_time }) {
+  const isPast = !["failed", "backoff"].includes(state);
+  const when = last_error_time ? ` at ${moment(last_error_time)}` : "";
+  node.classList.toggle("past", isPast);
+  setText(node, last_error ? `${isPast ? "Past error" : "Error"}${when}: ${last_error}` : "");
 }
 
 export function showModels(models) {
@@ -39,10 +54,14 @@ export function showModels(models) {
     if (!cards.has(name)) cards.set(name, newCard(name));
     const part = (selector) => cards.get(name).querySelector(selector);
     setState(part(".state"), model.state);
+    setText(part(".waiting"), model.waiting_for ? `Waiting for ${model.waiting_for}.` : "");
+    setText(part(".engine"), engine(model));
     setText(part(".facts"), facts(model));
-    setText(part(".problem"), model.last_error ? `Last error: ${model.last_error}` : "");
+    setChildren(part(".names"), "code", model.names);
+    setChildren(part(".warnings"), "li", model.warnings);
+    showError(part(".problem"), model);
     setText(part(".argv"), model.argv.join(" ") || "It has not been launched yet.");
-    setChildren(part(".notes"), "li", [...model.notes, ...model.warnings]);
+    setChildren(part(".notes"), "li", model.notes);
     part("[data-action=load]").disabled = !["stopped", "failed"].includes(model.state);
     part("[data-action=unload]").disabled = ["stopped", "stopping"].includes(model.state);
   }

@@ -1,57 +1,88 @@
-// The table of recent requests, and the charts that are drawn from them.
-import { byId, copyOf, element, setChildren, setText } from "./dom.js";
+// Requests: a progress bar for each in flight, and a timeline for each that has ended.
+import { byId, copyOf, count, duration, element, joined, moment, setState, size } from "./dom.js";
 
-const CHART_POINTS = 60;
-const seconds = (value) => (value === null ? "" : `${value.toFixed(2)} s`);
-const share = (part, whole) => (whole ? (100 * part) / whole : null);
+const PHASES = ["queued", "loading", "restoring", "reading", "writing", "paused"];
+const CLIENT_LEFT = 499;
+const MOST_IN_FLIGHT = 20;
 
-const COLUMNS = {
-  Time: (r) => new Date(1000 * r.time).toLocaleTimeString(),
-  Model: (r) => r.model || r.route,
-  Mode: (r) => r.mode,
-  Priority: (r) => r.priority,
-  Status: (r) => `${r.status} ${r.error ?? ""}`,
-  Wait: (r) => seconds(r.queue_wait),
-  "First token": (r) => seconds(r.time_to_first_token),
-  "Tokens in / out": (r) => `${r.tokens.prompt} / ${r.tokens.generated}`,
-  "Tok/s": (r) => r.tokens_per_second?.toFixed(1) ?? "",
-  Pauses: (r) => r.pauses || "",
-  Repairs: (r) => r.adjustments.join(", "),
-};
+byId("legend").append(...PHASES.map((phase) => element("span", phase, `key ${phase}`)));
 
-const CHARTS = [
-  { title: "Tokens per second", unit: "", value: (r) => r.tokens_per_second },
-  { title: "MTP acceptance", unit: "%", value: (r) => share(r.tokens.accepted, r.tokens.drafted) },
-  { title: "Cache reuse", unit: "%", value: (r) => (r.mode ? share(r.tokens.cached, r.tokens.prompt) : null) },
-].map((chart) => ({ ...chart, card: byId("charts").appendChild(copyOf("chart-card")) }));
-
-function drawChart({ title, unit, value, card }, newestFirst) {
-  const values = newestFirst.map(value).filter((v) => v !== null).slice(0, CHART_POINTS).reverse();
-  const top = unit ? 100 : Math.max(1, ...values);
-  const heights = values.length === 1 ? [values[0], values[0]] : values;
-  const points = heights.map((v, i) => `${(100 * i) / (heights.length - 1)},${39 - (38 * v) / top}`).join(" ");
-  setText(card.querySelector("h2"), title);
-  setText(card.querySelector("strong"), values.length ? `${values.at(-1).toFixed(unit ? 0 : 1)}${unit}` : "–");
-  setText(card.querySelector("p"), values.length ? `Last ${values.length} replies, from 0 to ${Math.round(top)}${unit}` : "No data yet");
-  card.querySelector("svg").setAttribute("aria-label", title);
-  card.querySelector("polyline").setAttribute("points", points);
-  card.querySelector("polygon").setAttribute("points", points && `0,40 ${points} 100,40`);
+// `parts` are a phase and its share of the bar each.
+function row({ who, state, figures, parts, detail = "" }) {
+  const item = copyOf("request-row");
+  item.querySelector(".who").textContent = who;
+  setState(item.querySelector(".badge"), state);
+  item.querySelector(".figures").textContent = figures;
+  item.querySelector(".detail").textContent = detail;
+  const bar = item.querySelector(".bar");
+  for (const [phase, share, title] of parts) {
+    const part = Object.assign(element("span", "", phase), { title });
+    part.style.width = `${100 * share}%`;
+    bar.append(part);
+  }
+  bar.setAttribute("aria-label", parts.map((part) => part[2]).join(", "));
+  bar.hidden = !parts.length;
+  return item;
 }
 
-function row(request) {
-  const tr = element("tr", "", request.error ? "failed" : "");
-  tr.title = `${request.route} ${request.id}`;
-  tr.append(...Object.values(COLUMNS).map((cell) => element("td", cell(request))));
-  return tr;
+const target = (r) => (r.model ? joined([r.client, `${r.model}${r.mode ? ":" : ""}${r.mode}`]) : joined([r.client, r.route]));
+
+function flying(r) {
+  const { read, prompt, generated } = r.tokens;
+  const share = r.phase === "writing" ? 1 : (r.progress ?? 0);
+  return row({
+    who: target(r),
+    state: r.phase,
+    figures: joined([
+      prompt && `${count(read)} of ${count(prompt)} tokens read`,
+      generated && `${count(generated)} written`,
+      `${duration(r.elapsed)} so far`,
+      r.seconds_left && `about ${duration(r.seconds_left)} left`,
+    ]),
+    parts: [[r.phase, share, `${r.phase}, ${Math.round(100 * share)}%`]],
+  });
+}
+
+function downloading({ name, bytes, total }) {
+  const figures = `${size(bytes)} of ${size(total)}`;
+  return row({ who: name, state: "downloading", figures, parts: [["loading", bytes / (total || 1), figures]] });
+}
+
+function ended(r) {
+  const { prompt, cached, generated } = r.tokens;
+  const spent = PHASES.filter((phase) => r.phases[phase] > r.duration / 200);
+  const item = row({
+    who: `${moment(r.time)} ${target(r)}`,
+    state: r.status === CLIENT_LEFT ? "client left" : r.error ? "failed" : (r.cache_reason ?? "done"),
+    figures: joined([
+      duration(r.duration),
+      prompt && `${Math.floor((100 * cached) / prompt)}% of ${count(prompt)} reused`,
+      generated && `${count(generated)} written`,
+      r.tokens_per_second && `${r.tokens_per_second.toFixed(1)} tok/s`,
+    ]),
+    parts: prompt || r.duration > 1 ? spent.map((p) => [p, r.phases[p] / r.duration, `${p} ${duration(r.phases[p])}`]) : [],
+    detail: r.error ? `${r.status} ${r.error}: ${r.message}` : (r.cache_detail ?? ""),
+  });
+  item.title = joined([r.route, r.id, r.priority, r.adjustments.join(", ")]);
+  return item;
+}
+
+export function showInFlight({ requests, downloads }) {
+  const more = requests.length - MOST_IN_FLIGHT;
+  byId("in-flight").replaceChildren(
+    ...downloads.map(downloading),
+    ...requests.slice(0, MOST_IN_FLIGHT).map(flying),
+    ...(more > 0 ? [element("li", `${count(more)} more are waiting.`, "quiet")] : []),
+  );
 }
 
 let newestShown;
 
+// Whether anything was new.
 export function showRequests(newestFirst) {
-  const newest = newestFirst[0]?.time ?? null;
-  if (newest === newestShown) return;
+  const newest = newestFirst[0]?.ended ?? null;
+  if (newest === newestShown) return false;
   newestShown = newest;
-  setChildren(byId("request-columns"), "th", Object.keys(COLUMNS));
-  byId("requests").replaceChildren(...newestFirst.map(row));
-  for (const chart of CHARTS) drawChart(chart, newestFirst);
+  byId("requests").replaceChildren(...newestFirst.map(ended));
+  return true;
 }

@@ -12,7 +12,7 @@ import httpx
 import tenacity
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from llama_gateway.catalog.progress import progress_bar
+from llama_gateway.catalog.progress import Progress
 from llama_gateway.errors import ReleasesUnavailable, SetupError
 
 _POINTER = "nightly-tag.txt"
@@ -81,7 +81,7 @@ class Releases:
                 "`llama-gateway engine install ARCHIVE`."
             )
         with self._errors(None), target.open("w+b") as file:
-            with progress_bar(asset.name, asset.size) as bar:
+            with Progress(desc=asset.name, total=asset.size) as bar:
                 tenacity.Retrying(
                     retry=tenacity.retry_if_exception(_is_busy)
                     | tenacity.retry_if_exception_type(httpx.TransportError),

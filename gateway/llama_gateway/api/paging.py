@@ -1,0 +1,40 @@
+"""One page of the journal, as a query string asks for it."""
+
+import math
+from collections.abc import Mapping
+
+from llama_gateway.dialects.wire import Json
+from llama_gateway.errors import InvalidRequest
+from llama_gateway.telemetry.journal import Journal
+from llama_gateway.telemetry.journal_file import FILTERS, Query
+from llama_gateway.threads import in_thread
+
+_LARGEST_PAGE = 1000
+
+
+async def page_of_requests(journal: Journal, asked: Mapping[str, str]) -> Json:
+    equal: dict[str, object] = {key: asked[key] for key in FILTERS if key in asked}
+    if "status" in asked:
+        equal["status"] = int(_number(asked, "status", 0, 999))
+    if asked.get("order", "newest") not in ("newest", "slowest"):
+        raise InvalidRequest("`order` must be newest or slowest.", param="order")
+    query = Query(
+        equal,
+        since=_number(asked, "since", 0, math.inf),
+        before=_number(asked, "before", math.inf, math.inf),
+        limit=max(int(_number(asked, "limit", Query.limit, _LARGEST_PAGE)), 1),
+        slowest_first=asked.get("order") == "slowest",
+    )
+    rows = await in_thread(lambda: journal.read(query))
+    has_more = len(rows) == query.limit and not query.slowest_first
+    return {"requests": rows, "next": rows[-1]["ended"] if has_more else None}
+
+
+def _number(asked: Mapping[str, str], key: str, default: float, most: float) -> float:
+    try:
+        if 0 <= (number := float(asked.get(key, default))) <= most:
+            return number
+    except ValueError:
+        pass
+    bound = "0 or more" if most == math.inf else f"from 0 to {most}"
+    raise InvalidRequest(f"`{key}` must be a number, {bound}.", param=key)

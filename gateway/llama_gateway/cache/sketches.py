@@ -1,0 +1,167 @@
+"""A chat request reduced to checksums, and where two such differ. No I/O and no clock."""
+
+import os
+import re
+import zlib
+from typing import Literal, NamedTuple
+
+import orjson
+from pydantic import BaseModel
+
+from llama_gateway.cache.prefixes import rendering_options
+from llama_gateway.catalog.template import TemplateTraits
+from llama_gateway.dialects.wire import Json
+from llama_gateway.shaping.messages import parts_of
+from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.telemetry.records import CacheReason
+
+_SYSTEM_BLOCK, _MOST_BLOCKS = 64, 1024
+_MOST_NAMES = 4
+
+
+class Sketch(BaseModel):
+    version: Literal[1] = 1
+    options: dict[str, int]
+    tools: list[tuple[str, int]]
+    system: list[int]
+    """The running checksum of each block of its text, so that a change can be placed."""
+    system_size: int
+    messages: list[int]
+    has_reply: bool
+    key: str = ""
+    conversation: str = ""
+    model: str = ""
+    session: str = ""
+    tokens: int = 0
+    run: str = ""
+    """The launch of the engine that answered it. Empty once that has stopped in good order."""
+    state_key: str = ""
+
+    @property
+    def head(self) -> object:
+        return self.tools, self.system, self.options
+
+
+class Difference(NamedTuple):
+    reason: CacheReason
+    detail: str
+
+
+def text_in(message: Json) -> str:
+    """As far as a template shows it."""
+    if len(message) == 2 and type(message["content"]) is str:
+        return str(message["content"])
+    parts = (
+        part.get("text") or orjson.dumps(part).decode() for part in parts_of(message["content"])
+    )
+    calls = (
+        c["function"]["name"] + c["function"]["arguments"] for c in message.get("tool_calls", ())
+    )
+    content = "\n".join(parts) if message["content"] else ""
+    return "".join([content, message.get("reasoning_content", ""), *calls])
+
+
+def split(messages: list[Json]) -> tuple[str, list[Json]]:
+    if messages[0]["role"] in ("system", "developer"):
+        return text_in(messages[0]), messages[1:]
+    return "", messages
+
+
+def sketch_of(shaped: Shaped, traits: TemplateTraits) -> Sketch:
+    system, messages = split(orjson.loads(shaped.prompt))
+    messages = messages[: -1 if shaped.prefill else None]  # It comes back completed.
+    marks, checksum, step = [], 0, _block_size(len(system))
+    for start in range(0, len(system), step):
+        marks.append(checksum := zlib.crc32(system[start : start + step].encode(), checksum))
+    return Sketch.model_construct(
+        options={_name(k): _checksum(v) for k, v in rendering_options(shaped, traits).items()},
+        tools=[(_name(tool["function"]["name"]), _checksum(tool)) for tool in _tools(shaped)],
+        system=marks,
+        system_size=len(system),
+        messages=[zlib.crc32(text_in(m).encode(), len(m["role"])) for m in messages],
+        has_reply=any(message["role"] == "assistant" for message in messages),
+    )
+
+
+def kinship(new: Sketch, old: Sketch) -> tuple[int, int]:
+    """How surely `new` belongs to the conversation whose last request was `old`. 0 for not."""
+    mine, theirs = new.messages, old.messages
+    is_same_session = bool(new.session and new.session == old.session)
+    if mine[:1] != theirs[:1] and not (new.has_reply or is_same_session):
+        return 0, 0
+    if new.session and old.session and not is_same_session and not new.has_reply:
+        return 0, 0
+    has_same_head = new.head == old.head
+    if theirs and mine[: len(theirs)] == theirs:
+        is_known = has_same_head or new.has_reply or is_same_session
+        return (6 if has_same_head else 4, len(theirs)) if is_known else (0, 0)
+    shared = len(set(mine) & set(theirs))
+    # Two chats may well share a short answer, or a greeting.
+    is_alike = mine[:1] == theirs[:1] or 2 * shared > len(theirs) > 2
+    if new.has_reply and is_alike and (has_same_head or shared > 1):
+        return 3 if has_same_head else 2, shared
+    return (1, shared) if is_same_session and has_same_head else (0, 0)
+
+
+def difference(new: Sketch, old: Sketch, texts: tuple[bytes, bytes | None]) -> Difference | None:
+    """The first, in the prompt's order. `texts` are both prompts, if the old one is at hand."""
+    if new.tools != old.tools:
+        return Difference(CacheReason.TOOLS, f"tools changed ({_tool_changes(new, old)})")
+    if new.system != old.system:
+        return Difference(
+            CacheReason.SYSTEM, f"the system message changed {_in_system(new, old, texts)}"
+        )
+    if names := sorted({name for name, _ in new.options.items() ^ old.options.items()}):
+        return Difference(CacheReason.OPTIONS, f"template options changed ({', '.join(names)})")
+    if (index := _parting(new.messages, old.messages)) == len(old.messages):
+        return None
+    number = index + bool(new.system)
+    if index == len(new.messages) or new.messages[index] in old.messages[index + 1 :][:50]:
+        return Difference(CacheReason.HISTORY, f"message {number} was removed")
+    now = split(orjson.loads(texts[0]))[1][index]
+    place = ""
+    if texts[1]:
+        then = split(orjson.loads(texts[1]))[1][index]
+        place = f" at character {_offset(text_in(now), text_in(then)):,}"
+    return Difference(CacheReason.HISTORY, f"message {number} ({now['role']}) changed{place}")
+
+
+def _in_system(new: Sketch, old: Sketch, texts: tuple[bytes, bytes | None]) -> str:
+    if texts[1]:
+        now, then = (split(orjson.loads(text))[0] for text in (texts[0], texts[1]))
+        return f"at character {_offset(now, then):,}"
+    return f"after character {_parting(new.system, old.system) * _block_size(new.system_size):,}"
+
+
+def _tool_changes(new: Sketch, old: Sketch) -> str:
+    now, then = dict(new.tools), dict(old.tools)
+    changes = [f"+{name}" for name in now if name not in then]
+    changes += [f"-{name}" for name in then if name not in now]
+    changes += [f"~{name}" for name in now if then.get(name, now[name]) != now[name]]
+    more = [f"and {len(changes) - _MOST_NAMES} more"] if len(changes) > _MOST_NAMES else []
+    return " ".join([*changes[:_MOST_NAMES], *more]) or "their order"
+
+
+def _tools(shaped: Shaped) -> list[Json]:
+    return [t for t in shaped.shown_tools if isinstance(t, dict) and "function" in t]
+
+
+def _parting(one: list[int], other: list[int]) -> int:
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 - lists
+
+
+def _offset(one: str, other: str) -> int:
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071 - by character is meant
+
+
+def _block_size(size: int) -> int:
+    return _SYSTEM_BLOCK << (size // (_SYSTEM_BLOCK * _MOST_BLOCKS)).bit_length()
+
+
+def _checksum(value: object) -> int:
+    return zlib.crc32(orjson.dumps(value))
+
+
+def _name(text: str) -> str:
+    """It goes into a log line."""
+    return re.sub(r"[^!-~]", "?", text[:80])

@@ -1,0 +1,131 @@
+"""Keeps each request's figures across restarts. No trouble with its file reaches a request."""
+
+import logging
+import sqlite3
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import date, datetime
+from datetime import time as clock
+
+from llama_gateway.config.settings import Settings
+from llama_gateway.dialects.wire import Json
+from llama_gateway.telemetry.journal_file import JournalFile, Query, is_refusal
+
+_MOST_UNWRITTEN = 1000
+_GATHERING, _RETRY, _TIDYING = 0.2, 1, 60
+_TROUBLE = (sqlite3.Error, OSError, ValueError)
+log = logging.getLogger(__name__)
+
+
+class Journal:
+    """`add` and `keep_sketch` are for the event loop. Reading blocks."""
+
+    def __init__(self, settings: Callable[[], Settings]) -> None:
+        self.problem: str | None = None
+        self._settings = settings
+        self._file = JournalFile(settings().state_dir / "journal.sqlite3")
+        self._lock = threading.Lock()
+        # Apart, so that a flood of refusals pushes out no other row.
+        self._unwritten: tuple[deque[Json], ...] = tuple(
+            deque(maxlen=_MOST_UNWRITTEN) for _ in "ab"
+        )
+        self._sketches: dict[str, tuple[float, bytes] | None] = {}
+        self._day, self._totals = date.min, Counter[str]()
+        self._due, self._closing = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, args=[time.time()], daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._due.set()
+        if self._thread.is_alive():
+            self._thread.join(2)
+
+    def add(self, row: Json) -> None:
+        with self._lock:
+            self._unwritten[is_refusal(row)].append(row)
+        self._count(row)
+        self._due.set()
+
+    def keep_sketch(self, key: str, facts: bytes | None) -> None:
+        with self._lock:
+            if len(self._sketches) < _MOST_UNWRITTEN:
+                self._sketches[key] = (time.time(), facts) if facts else None
+        self._due.set()
+
+    def today(self) -> Json:
+        keys = ("requests", "errors", "prompt", "cached", "reread", "generated", "seconds_saved")
+        return {key: self._totals[key] if self._day == _today() else 0 for key in keys}
+
+    def sketches(self, most: int) -> list[bytes]:
+        with suppress(*_TROUBLE):
+            return self._file.sketches(most)
+        return []
+
+    def read(self, query: Query) -> list[Json]:
+        with self._lock:  # First, since a row leaves here only once it is in the file.
+            rows = [row for rows in self._unwritten for row in rows if query.takes(row)]
+        with suppress(*_TROUBLE):
+            rows += self._file.read(query)
+        oldest = time.time() - self._settings().limits.journal_age
+        distinct = {(row["id"], row["ended"]): row for row in rows if row["ended"] >= oldest}
+        order = "duration" if query.slowest_first else "ended"
+        return sorted(distinct.values(), key=lambda row: -row[order])[: query.limit]
+
+    def _count(self, row: Json) -> None:
+        with self._lock:
+            if self._day != _today():
+                self._day, self._totals = _today(), Counter()
+            failed = row["error"] is not None
+            self._totals.update(row["tokens"], requests=1, errors=failed)
+            self._totals["seconds_saved"] += row["seconds_saved"]
+
+    def _run(self, started: float) -> None:
+        with suppress(*_TROUBLE, KeyError):
+            for row in self._file.rows_since(datetime.combine(_today(), clock.min).timestamp()):
+                if row["ended"] < started:
+                    self._count(row)
+        while True:
+            is_last = self._closing.is_set()
+            self._due.clear()
+            self._write()
+            if is_last:
+                return self._file.close()
+            self._due.wait(_RETRY if self.problem else _TIDYING)
+            self._closing.wait(_RETRY if self.problem else _GATHERING)
+
+    def _write(self) -> None:
+        with self._lock:
+            rows, sketches = [row for rows in self._unwritten for row in rows], dict(self._sketches)
+        try:
+            self._file.write(rows, sketches, time.time() - self._settings().limits.journal_age)
+        except _TROUBLE as error:
+            self._complain(error)
+            return
+        self.problem, done = None, set(map(id, rows))
+        with self._lock:
+            for unwritten in self._unwritten:
+                while unwritten and id(unwritten[0]) in done:
+                    unwritten.popleft()
+            self._sketches = {
+                k: v for k, v in self._sketches.items() if sketches.get(k, 0) is not v
+            }
+
+    def _complain(self, error: Exception) -> None:
+        problem = f"{self._file.path} cannot be written: {error}."
+        if type(error) is sqlite3.DatabaseError:
+            with suppress(OSError):
+                self._file.set_aside()
+                problem = f"{self._file.path} is damaged. It was set aside as journal.damaged."
+        if problem != self.problem:
+            log.warning("%s Requests are not affected.", problem)
+        self.problem = problem
+
+
+def _today() -> date:
+    return datetime.now().astimezone().date()

@@ -1,0 +1,144 @@
+"""The journal's SQLite file. Every call blocks, and opens a connection of its own."""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import orjson
+
+from llama_gateway.dialects.wire import Json
+from llama_gateway.telemetry.records import CLIENT_LEFT
+
+_VERSION = 1
+# The most telling first: a query goes by the index of the first that it names.
+FILTERS = ("id", "conversation", "status", "cache_reason", "client", "name", "model")
+_MOST_REFUSALS, _MOST_CONVERSATIONS = 1000, 1000
+_SCHEMA = f"""
+CREATE TABLE IF NOT EXISTS requests (
+    ended REAL NOT NULL, duration REAL, is_refusal INTEGER, id TEXT, conversation TEXT,
+    status INTEGER, cache_reason TEXT, client TEXT, name TEXT, model TEXT, facts BLOB NOT NULL);
+CREATE INDEX IF NOT EXISTS by_ended ON requests (ended, duration);
+CREATE INDEX IF NOT EXISTS refusals ON requests (ended) WHERE is_refusal;
+{"".join(f"CREATE INDEX IF NOT EXISTS by_{c} ON requests ({c}, ended);" for c in FILTERS)}
+CREATE TABLE IF NOT EXISTS conversations (key TEXT PRIMARY KEY, used REAL, facts BLOB NOT NULL);
+PRAGMA user_version = {_VERSION};
+"""
+
+
+class NewerFormat(sqlite3.OperationalError):
+    pass
+
+
+@dataclass(frozen=True)
+class Query:
+    equal: Mapping[str, object] = field(default_factory=dict)
+    since: float = 0
+    before: float = float("inf")
+    limit: int = 200
+    slowest_first: bool = False
+
+    def takes(self, row: Json) -> bool:
+        is_in_time = self.since <= row["ended"] < self.before
+        return is_in_time and all(row[key] == value for key, value in self.equal.items())
+
+
+def is_refusal(row: Json) -> bool:
+    return bool(400 <= row["status"] < CLIENT_LEFT)
+
+
+class JournalFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._writer: sqlite3.Connection | None = None
+
+    def write(
+        self,
+        rows: Sequence[Json],
+        sketches: Mapping[str, tuple[float, bytes] | None],
+        oldest: float,
+    ) -> None:
+        """From one thread only. Entries from before `oldest` go, a few at a time."""
+        values = [
+            (r["ended"], r["duration"], is_refusal(r), *map(r.get, FILTERS), orjson.dumps(r))
+            for r in rows
+        ]
+        with self._open_writer() as db:
+            db.executemany("INSERT INTO requests VALUES (?,?,?,?,?,?,?,?,?,?,?)", values)
+            for key, sketch in sketches.items():
+                db.execute("DELETE FROM conversations WHERE key = ?", [key])
+                if sketch:
+                    db.execute("INSERT INTO conversations VALUES (?,?,?)", [key, *sketch])
+            _drop(db, "requests", "WHERE ended < ? LIMIT 5000", oldest)
+            if any(map(is_refusal, rows)):
+                newest = "WHERE is_refusal ORDER BY ended DESC LIMIT -1 OFFSET ?"
+                _drop(db, "requests", f"INDEXED BY refusals {newest}", _MOST_REFUSALS)
+            if not rows:
+                _drop(db, "conversations", "WHERE used < ?", oldest)
+                _drop(
+                    db, "conversations", "ORDER BY used DESC LIMIT -1 OFFSET ?", _MOST_CONVERSATIONS
+                )
+
+    def read(self, query: Query) -> list[Json]:
+        named = [column for column in FILTERS if column in query.equal]
+        source = f"requests INDEXED BY by_{named[0] if named else 'ended'}"
+        conditions = " AND ".join(["ended >= ? AND ended < ?", *(f"{c} = ?" for c in named)])
+        order = "duration" if query.slowest_first else "ended"
+        chosen = f"SELECT rowid FROM {source} WHERE {conditions} ORDER BY {order} DESC LIMIT ?"
+        values = [query.since, query.before, *map(query.equal.get, named), query.limit]
+        with self._reader() as db:
+            found = db.execute(f"SELECT facts FROM requests WHERE rowid IN ({chosen})", values)
+            return [orjson.loads(facts) for (facts,) in found]
+
+    def rows_since(self, moment: float) -> Iterator[Json]:
+        with self._reader() as db:
+            for (facts,) in db.execute("SELECT facts FROM requests WHERE ended >= ?", [moment]):
+                yield orjson.loads(facts)
+
+    def sketches(self, most: int) -> list[bytes]:
+        """Oldest first."""
+        with self._reader() as db:
+            found = db.execute("SELECT facts FROM conversations ORDER BY used DESC LIMIT ?", [most])
+            return [facts for (facts,) in found][::-1]
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+        self._writer = None
+
+    def set_aside(self) -> None:
+        self.close()
+        self.path.replace(self.path.with_suffix(".damaged"))
+        for suffix in ("-wal", "-shm"):
+            Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+
+    def _open_writer(self) -> sqlite3.Connection:
+        if self._writer and self.path.exists():
+            return self._writer
+        self.close()
+        self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        if not self.path.exists():
+            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
+        db = sqlite3.connect(self.path, timeout=1)
+        try:
+            if db.execute("PRAGMA user_version").fetchone()[0] > _VERSION:
+                raise NewerFormat("a newer gateway wrote it")
+            db.executescript(f"PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; {_SCHEMA}")
+            db.execute("PRAGMA cache_size = -500")
+        except sqlite3.Error:
+            db.close()
+            raise
+        self._writer = db
+        return db
+
+    @contextmanager
+    def _reader(self) -> Iterator[sqlite3.Connection]:
+        uri = f"{self.path.absolute().as_uri()}?mode=ro"
+        with closing(sqlite3.connect(uri, uri=True, timeout=0.05)) as db:
+            yield db
+
+
+def _drop(db: sqlite3.Connection, table: str, choice: str, value: float) -> None:
+    db.execute(f"DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table} {choice})", [value])

@@ -1,0 +1,155 @@
+"""Four real coding agents, run through `launch`. They have only loopback, and no telemetry."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import resources
+from tests.support.running import COMMAND, config_of
+
+pytestmark = [pytest.mark.clients, pytest.mark.timeout(400)]
+TOOLS = Path(__file__).parents[2] / ".tools"
+MCP = [sys.executable, str(Path(__file__).with_name("mcp_weather.py"))]
+ANSWERED = "The tool has answered."
+OFFLINE = {
+    "PATH": f"{TOOLS}/agents/node_modules/.bin:{TOOLS}/node/bin:/usr/bin:/bin",
+    **dict.fromkeys(
+        [
+            "DO_NOT_TRACK",
+            "DISABLE_TELEMETRY",
+            "DISABLE_AUTOUPDATER",
+            "OPENCODE_DISABLE_MODELS_FETCH",
+            "OPENCODE_DISABLE_DEFAULT_PLUGINS",
+            "OPENCODE_DISABLE_AUTOUPDATE",
+        ],
+        "1",
+    ),
+}
+QWEN_SETTINGS = {
+    "privacy": {"usageStatisticsEnabled": False},
+    "general": {"enableAutoUpdate": False},
+    "memory": {"enableManagedAutoMemory": False},
+}
+
+
+class Session:
+    def __init__(self, start, folder, agent, call):
+        self.agent, self.folder, self.calls = agent, folder, folder / "calls"
+        model = {"model": resources.model_for_agents(*call), "context": 131072, "args": "-tb 2"}
+        fast = {"mode": "instruct", "priority": "high", "max_tokens": 512}
+        config = config_of(models={"qwen": model}, aliases={"fast": fast}, api_keys=["sesame"])
+        self._start = lambda: start(config, key="sesame").ready()
+        self.gateway = self._start()
+        (folder / "home/.qwen").mkdir(parents=True)
+        (folder / "home/.qwen/settings.json").write_text(json.dumps(QWEN_SETTINGS))
+
+    def restart(self):
+        assert self.gateway.stop() == 0
+        self.gateway = self._start()
+
+    def run(self, *words, project="one", **variables):
+        (self.folder / project).mkdir(exist_ok=True)
+        options = ["--url", self.gateway.url, "--api-key", "sesame"]
+        result = subprocess.run(
+            [*COMMAND, "launch", self.agent, *options, "--", *words],
+            env=OFFLINE | {"HOME": str(self.folder / "home"), **variables},
+            cwd=self.folder / project,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        assert result.returncode == 0, result.stdout + result.stderr[-2000:]
+        return result.stdout
+
+    def requests(self):
+        """Of the main model, oldest first."""
+        rows = self.gateway.http.get("/admin/requests").json()["requests"]
+        assert {row["status"] for row in rows} == {200}, rows
+        return [row for row in reversed(rows) if row["name"] == "qwen:coding"]
+
+
+def read(row):
+    return row["tokens"]["prompt"] - row["tokens"]["cached"]
+
+
+def claude(session):
+    server = {"command": MCP[0], "args": [MCP[1], str(session.calls)]}
+    common = ["--mcp-config", json.dumps({"mcpServers": {"weather": server}})]
+    common += ["--permission-mode", "default", "--allowedTools", "mcp__weather", "-p"]
+    return common, [*common, "-c"], lambda: session.run(*common, "-c", "/compact")
+
+
+def codex(session):
+    settings = {
+        "analytics.enabled": False,
+        "feedback.enabled": False,
+        "check_for_update_on_startup": False,
+        "mcp_servers.weather.command": MCP[0],
+        "mcp_servers.weather.args": [MCP[1], str(session.calls)],
+    }
+    common = [word for k, v in settings.items() for word in ("-c", f"{k}={json.dumps(v)}")]
+    first = [*common, "exec", "--skip-git-repo-check"]
+    again = [*first, "resume", "--last"]
+    full = ["-c", "model_auto_compact_token_limit=15000"]
+    return first, again, lambda: session.run(*full, *again, "[hello]")
+
+
+def opencode(session):
+    def compact():
+        (settings := session.folder / "full.json").write_text(
+            '{"compaction": {"reserved": 120000}}'
+        )
+        limit = {"limit": {"context": 131072, "input": 131072, "output": 32000}}
+        full = json.loads(settings.read_text()) | {
+            "provider": {"llama-gateway": {"models": {"qwen:coding": limit}}}
+        }
+        settings.write_text(json.dumps(full))
+        session.run("run", "-c", "[hello]", OPENCODE_CONFIG=str(settings))
+
+    return ["run"], ["run", "-c"], compact
+
+
+def qwen(session):
+    return ["-p"], ["-c", "-p"], lambda: session.run("-c", "-p", "/compress")
+
+
+@pytest.mark.parametrize(
+    ("agent", "call"),
+    [
+        (claude, ("mcp__weather__get_weather", "city", "Paris")),
+        (codex, ("get_weather", "city", "Paris")),
+        (opencode, ("glob", "pattern", "*.xyz")),
+        (qwen, ("glob", "pattern", "*.xyz")),
+    ],
+    ids=["claude", "codex", "opencode", "qwen"],
+)
+def test_session_reads_nothing_twice(start, tmp_path, agent, call):
+    session = Session(start, tmp_path, agent.__name__, call)
+    first, again, compact = agent(session)
+    session.run(*first, "[hello]")
+    assert ANSWERED in session.run(*again, "Look it up. [tool]")
+    session.restart()
+    session.run(*again, "Thanks. [hello]")
+    turns = len(session.requests())
+    compact()
+    if agent in (claude, codex):
+        assert json.loads(session.calls.read_text()) == {"city": "Paris"}
+    rows = session.requests()
+    for row in rows:
+        print(
+            row["tokens"]["prompt"],
+            read(row),
+            row["cache_reason"],
+            row["cache_detail"],
+            row["adjustments"],
+        )
+    for project in ("two", "three"):
+        before = len(session.requests())
+        session.run(*first, "[hello]", project=project)
+        row = session.requests()[before]
+        print(project, row["tokens"]["prompt"], read(row), row["cache_reason"], row["cache_detail"])
+    assert 0, turns
