@@ -37,6 +37,7 @@ bench: .venv/.dev .tools/litellm/.installed
 
 bench-day: .venv/.dev
 	$(BIN)/python -m benchmarks.lookup
+	$(BIN)/python -m benchmarks.journal
 	$(BIN)/python -u -m benchmarks.day $(ARGS)
 
 bench-engines: .venv/.dev .tools/ollama/.complete

@@ -1,18 +1,22 @@
 """Stored formats. A released version's files must open in every later one."""
 
+import sqlite3
 import stat
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from llama_gateway.cache.ledger import Ledger
 from llama_gateway.cache.store import Store
+from llama_gateway.cache.thread_tools import _Record
 from llama_gateway.config.loading import ConfigSource
 from llama_gateway.launch.binary import Binary
 from llama_gateway.launch.builds import store
 from llama_gateway.launch.capabilities import Capabilities
 from llama_gateway.launch.learned import Learned
 from llama_gateway.state import read_record, write_record
+from llama_gateway.telemetry.journal_file import JournalFile, Query
 from tests.support.facts import settings_of
 
 LEARNED_V1 = """{"version": 1, "extra_margin": 512, "n_cpu_moe": 38, "ubatch": 256,
@@ -76,6 +80,21 @@ def test_versions_1_and_2_of_the_warm_cache(tmp_path):
     assert (list(new.outline.marks), new.points[1], new.tokens) == ([1], (20, 3, None), 12)
     assert (new.is_untouched(), new.has_its_checksum(), new.is_untouched()) == (False, True, True)
     assert Ledger(tmp_path).last_day(101 * 3600) == 7
+
+
+def test_version_1_of_a_threads_tools(tmp_path):
+    (file := tmp_path / "a.json").write_text('{"version": 1, "tools": [{"name": "a"}]}')
+    assert read_record(file, _Record).tools == [{"name": "a"}]
+
+
+def test_version_1_of_the_journal(tmp_path):
+    with closing(sqlite3.connect(file := tmp_path / "journal.sqlite3")) as db:
+        db.executescript(Path(__file__).with_name("samples").joinpath("journal-v1.sql").read_text())
+    journal = JournalFile(file)
+    journal.write([], {}, oldest=0)
+    (row,) = journal.read(Query({"client": "curl"}))
+    assert (row["id"], row["cache_reason"], row["tokens"]["prompt"]) == ("0a1b", "new", 12)
+    journal.close()
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from tests.support.running import COMMAND, config_of
 pytestmark = [pytest.mark.clients, pytest.mark.timeout(400)]
 TOOLS = Path(__file__).parents[2] / ".tools"
 MCP = [sys.executable, str(Path(__file__).with_name("mcp_weather.py"))]
+CONTEXT = 131072
 ANSWERED = "The tool has answered."
 OFFLINE = {
     "PATH": f"{TOOLS}/agents/node_modules/.bin:{TOOLS}/node/bin:/usr/bin:/bin",
@@ -27,6 +29,7 @@ OFFLINE = {
         ],
         "1",
     ),
+    "ENABLE_TOOL_SEARCH": "false",  # The scripted model cannot search for a tool and then call it.
 }
 QWEN_SETTINGS = {
     "privacy": {"usageStatisticsEnabled": False},
@@ -38,7 +41,7 @@ QWEN_SETTINGS = {
 class Session:
     def __init__(self, start, folder, agent, call):
         self.agent, self.folder, self.calls = agent, folder, folder / "calls"
-        model = {"model": resources.model_for_agents(*call), "context": 131072, "args": "-tb 2"}
+        model = {"model": resources.model_for_agents(*call), "context": CONTEXT, "args": "-tb 2"}
         fast = {"mode": "instruct", "priority": "high", "max_tokens": 512}
         config = config_of(models={"qwen": model}, aliases={"fast": fast}, api_keys=["sesame"])
         self._start = lambda: start(config, key="sesame").ready()
@@ -100,15 +103,15 @@ def codex(session):
 
 def opencode(session):
     def compact():
-        (settings := session.folder / "full.json").write_text(
-            '{"compaction": {"reserved": 120000}}'
-        )
-        limit = {"limit": {"context": 131072, "input": 131072, "output": 32000}}
-        full = json.loads(settings.read_text()) | {
-            "provider": {"llama-gateway": {"models": {"qwen:coding": limit}}}
+        # Full at the last turn's size, and no longer once the history is a summary.
+        full = session.requests()[-1]["tokens"]["prompt"]
+        limit = {"limit": {"context": CONTEXT, "input": CONTEXT, "output": 32000}}
+        settings = {
+            "compaction": {"reserved": CONTEXT - full, "tail_turns": 0},
+            "provider": {"llama-gateway": {"models": {"qwen:coding": limit}}},
         }
-        settings.write_text(json.dumps(full))
-        session.run("run", "-c", "[hello]", OPENCODE_CONFIG=str(settings))
+        (file := session.folder / "full.json").write_text(json.dumps(settings))
+        session.run("run", "-c", "[hello]", OPENCODE_CONFIG=str(file))
 
     return ["run"], ["run", "-c"], compact
 
@@ -118,38 +121,48 @@ def qwen(session):
 
 
 @pytest.mark.parametrize(
-    ("agent", "call"),
+    ("agent", "call", "own_part"),
     [
-        (claude, ("mcp__weather__get_weather", "city", "Paris")),
-        (codex, ("get_weather", "city", "Paris")),
-        (opencode, ("glob", "pattern", "*.xyz")),
-        (qwen, ("glob", "pattern", "*.xyz")),
+        (claude, ("mcp__weather__get_weather", "city", "Paris"), 12000),
+        (codex, ("get_weather", "city", "Paris"), 500),
+        (opencode, ("glob", "pattern", "*.xyz"), 2000),
+        (qwen, ("glob", "pattern", "*.xyz"), 2000),
     ],
     ids=["claude", "codex", "opencode", "qwen"],
 )
-def test_session_reads_nothing_twice(start, tmp_path, agent, call):
+def test_session_reads_nothing_twice(start, tmp_path, agent, call, own_part):
+    """`own_part` bounds the tokens of a first prompt that follow the folder's name."""
     session = Session(start, tmp_path, agent.__name__, call)
     first, again, compact = agent(session)
     session.run(*first, "[hello]")
     assert ANSWERED in session.run(*again, "Look it up. [tool]")
     session.restart()
     session.run(*again, "Thanks. [hello]")
-    turns = len(session.requests())
+    turns = session.requests()
     compact()
+    compaction = session.requests()[len(turns) :]
+    for project in ("two", "three"):
+        session.run(*first, "[hello]", project=project)
+    *_, second, third = rows = session.requests()
+    for row in rows:
+        print(row["tokens"]["prompt"], read(row), row["cache_reason"], row["cache_detail"])
+
+    assert len(turns) == 4 and compaction
     if agent in (claude, codex):
         assert json.loads(session.calls.read_text()) == {"city": "Paris"}
-    rows = session.requests()
-    for row in rows:
-        print(
-            row["tokens"]["prompt"],
-            read(row),
-            row["cache_reason"],
-            row["cache_detail"],
-            row["adjustments"],
-        )
-    for project in ("two", "three"):
-        before = len(session.requests())
-        session.run(*first, "[hello]", project=project)
-        row = session.requests()[before]
-        print(project, row["tokens"]["prompt"], read(row), row["cache_reason"], row["cache_detail"])
-    assert 0, turns
+        turns.append(compaction[0])  # The other two compact under another system prompt.
+    for earlier, later in pairwise(turns):
+        reread = earlier["tokens"]["prompt"] - later["tokens"]["cached"]
+        # Claude Code rewrites its last message to compact, and Qwen Code its last turn to resume.
+        rewrote = agent is qwen or (agent is claude and later is compaction[0])
+        assert reread <= (1000 if rewrote else 500), later
+    assert read(third) <= min(read(second), own_part), third
+
+
+def test_launch_leaves_the_users_settings_alone(start, tmp_path):
+    session = Session(start, tmp_path, "codex", ("get_weather", "city", "Paris"))
+    (settings := tmp_path / "home/.codex/config.toml").parent.mkdir()
+    settings.write_text(theirs := 'model = "theirs"\n[analytics]\nenabled = false\n')
+    session.run(*codex(session)[0], "[hello]")
+    assert len(session.requests()) == 1
+    assert settings.read_text() == theirs

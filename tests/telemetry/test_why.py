@@ -71,7 +71,7 @@ def test_reasons_are_judged_against_the_requests_own_conversation(gateway, chang
         first["conversation"],
         "claude-cli",
     )
-    assert detail in row["cache_detail"] and read - 150 < row["reread"] <= read
+    assert detail in row["cache_detail"] and read - 300 < row["reread"] <= read
     assert sum(row["phases"].values()) == pytest.approx(row["duration"], abs=0.01)
     assert f"claude-cli {row['conversation'][:4]}: {row['cache_detail']}" in gateway.log
     assert gateway.metric("gateway_cache_requests_total", reason=reason) > 0

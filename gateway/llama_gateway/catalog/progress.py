@@ -11,13 +11,13 @@ from tqdm import tqdm
 
 _STEPS = 20
 _WORTH_REPORTING = 1_000_000
+_open: WeakSet[tqdm] = WeakSet()
 log = logging.getLogger(__name__)
 
 
 class Progress(tqdm):  # type: ignore[misc]
     _lock = threading.RLock()  # Or tqdm would make one that works across processes.
     monitor_interval = 0
-    _open: "ClassVar[WeakSet[Progress]]" = WeakSet()
 
     def __init__(self, **options: Any) -> None:
         self._steps_told, self._has_bar = 0, sys.stderr.isatty()
@@ -25,16 +25,16 @@ class Progress(tqdm):  # type: ignore[misc]
         shown = {} if self._has_bar else {"file": io.StringIO(), "mininterval": 0, "miniters": 1}
         super().__init__(**known, **shown, unit="B", unit_scale=True)
         with self.get_lock():
-            self._open.add(self)
+            _open.add(self)
 
     @classmethod
     def under_way(cls) -> list[dict[str, Any]]:
         with cls.get_lock():
-            return [{"name": bar.desc, "bytes": bar.n, "total": bar.total} for bar in cls._open]
+            return [{"name": bar.desc, "bytes": bar.n, "total": bar.total} for bar in _open]
 
     def close(self) -> None:
         with self.get_lock():
-            self._open.discard(self)
+            _open.discard(self)
         super().close()
 
     def display(self, *args: Any, **options: Any) -> None:

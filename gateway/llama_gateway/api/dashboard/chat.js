@@ -4,6 +4,7 @@ import { byId, element, keepingBottom, setChildren, setText } from "./dom.js";
 
 const conversation = byId("conversation");
 const box = byId("chat-text");
+const REDRAW_MS = 80;
 const WAITS = { queued: "Waiting for a slot…", loading: "The model is loading…", reading: "Reading…", restoring: "Restoring…", paused: "Paused for a more urgent request…" };
 let turns = JSON.parse(sessionStorage.getItem("chat") ?? "[]");
 let running = null;
@@ -48,7 +49,16 @@ function messagesOf({ question, thought, answer }) {
   return [{ role: "user", content: question }, ...(answer || thought ? [reply] : [])];
 }
 
-async function stream(turn, nodes, { signal, id }) {
+function redraw(turn, nodes) {
+  keepingBottom(conversation, () => {
+    for (const [kind, node] of Object.entries(nodes)) {
+      const more = turn[kind].slice(node.textContent.length);
+      if (more) keepingBottom(node, () => node.append(more));
+    }
+  });
+}
+
+async function stream(turn, { signal, id }) {
   const model = `${byId("chat-model").value}:${byId("chat-mode").value}`;
   const body = JSON.stringify({ model, messages: turns.flatMap(messagesOf), stream: true });
   const response = await call("v1/chat/completions", { method: "POST", body, signal, headers: { "X-Request-Id": id } });
@@ -57,13 +67,8 @@ async function stream(turn, nodes, { signal, id }) {
     if (event.error) throw new Error(event.error.message);
     const { delta, finish_reason } = event.choices[0];
     reason = finish_reason ?? reason;
-    keepingBottom(conversation, () => {
-      for (const [kind, piece] of [["thought", delta.reasoning_content], ["answer", delta.content]]) {
-        if (!piece) continue;
-        turn[kind] += piece;
-        keepingBottom(nodes[kind], () => nodes[kind].append(piece));
-      }
-    });
+    turn.thought += delta.reasoning_content ?? "";
+    turn.answer += delta.content ?? "";
   }
   if (!reason) throw new Error("The connection ended in mid-reply.");
   return reason === "length" ? "The reply was cut at the context or token limit. Clear the chat to make room." : "";
@@ -73,8 +78,10 @@ async function ask(question) {
   const turn = { question, thought: "", answer: "", ending: "" };
   turns.push(turn);
   const nodes = draw(turn);
+  // Not for each token, which would leave a quick model's page no time for a click.
+  const drawing = setInterval(redraw, REDRAW_MS, turn, nodes);
   try {
-    turn.ending = await stream(turn, nodes, running);
+    turn.ending = await stream(turn, running);
   } catch (error) {
     if (running.signal.aborted) turn.ending = "Stopped.";
     else setText(byId("chat-problem"), error instanceof TypeError ? "The gateway does not answer." : error.message);
@@ -84,7 +91,8 @@ async function ask(question) {
       box.value = box.value ? `${question}\n${box.value}` : question;
     }
   }
-  keepingBottom(conversation, () => setText(nodes.ending, turn.ending));
+  clearInterval(drawing);
+  redraw(turn, nodes);
   keep();
 }
 
