@@ -21,7 +21,7 @@ test-newest: .venv/.dev
 	$(BIN)/python -u -m tests.soak 600 6
 
 test-clients: export TEST_ENGINE ?= 1.0.0
-test-clients: .venv/.dev .tools/clients/.installed .tools/agents/.installed
+test-clients: .venv/.dev .tools/clients/.installed .tools/agents/.installed .tools/ollama/.complete
 	$(BIN)/python -m tests.support.resources
 	$(LOOPBACK_ONLY) $(BIN)/pytest -m clients $(ARGS)
 

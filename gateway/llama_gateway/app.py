@@ -7,9 +7,10 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from llama_gateway.api.calls import Calls
-from llama_gateway.api.routes import build_routes
+from llama_gateway.api.routes import build_ollama_routes, build_routes
 from llama_gateway.api.server import Server, listen, raise_open_files_limit
 from llama_gateway.cache.conversations import MOST_KNOWN
 from llama_gateway.config.loading import ConfigSource
@@ -31,14 +32,21 @@ log = logging.getLogger(__name__)
 
 
 def run_gateway(
-    source: ConfigSource, settings: Settings, on_listening: Callable[[Address], None]
+    source: ConfigSource, settings: Settings, on_listening: Callable[[list[Address]], None]
 ) -> None:
     raise_open_files_limit()
-    with listen(settings.listen) as listener:
-        on_listening(Address(settings.listen.host, listener.getsockname()[1]))
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(listen(settings.listen))]
+        if address := settings.ollama_listen:
+            remedy = "Stop Ollama if it is running, or change `ollama_listen`."
+            listeners.append(stack.enter_context(listen(address, remedy)))
+        hosts = (settings.listen.host, (address or settings.listen).host)
+        on_listening(
+            [Address(h, s.getsockname()[1]) for h, s in zip(hosts, listeners, strict=False)]
+        )
         gc.freeze()  # Or each full collection would walk every imported module, in mid-stream.
         with asyncio.Runner(loop_factory=_new_loop) as runner:
-            runner.run(_Gateway(source, settings).run(listener))
+            runner.run(_Gateway(source, settings).run(listeners))
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:
@@ -55,28 +63,34 @@ class _Gateway:
         self._pool = pool = Pool(with_chosen_engine(settings), Metrics(), Host(), background)
         self._reloader = reloader = Reloader(source, pool)
         monitor = Monitor(pool, background, lambda: reloader.error)
-        self._calls = Calls(pool, build_routes(pool, monitor, Updater(pool, reloader)))
-        self._server = Server(self._calls, lambda: pool.settings, pool.recorder)
+        self._calls = calls = Calls(pool)
+        main = calls.main_app(build_routes(pool, monitor, Updater(pool, reloader)))
+        self._servers = [Server(main, lambda: pool.settings, pool.recorder)]
+        if settings.ollama_listen:
+            ollama = calls.ollama_app(build_ollama_routes(pool, monitor))
+            self._servers += [Server(ollama, lambda: pool.settings, pool.recorder, is_ollama=True)]
         self._stop, self._stop_now = asyncio.Event(), asyncio.Event()
 
-    async def run(self, listener: socket.socket) -> None:
+    async def run(self, listeners: list[socket.socket]) -> None:
         self._handle_signals()
         journal = self._pool.recorder.journal
         self._pool.conversations.recall(await in_thread(lambda: journal.sketches(MOST_KNOWN)))
         journal.start()
         try:
-            await self._serve(listener)
+            await self._serve(listeners)
         finally:
             journal.close()
 
-    async def _serve(self, listener: socket.socket) -> None:
+    async def _serve(self, listeners: list[socket.socket]) -> None:
         async with self._background.running(), asyncio.TaskGroup() as group:
-            group.create_task(self._server.serve([listener]))
+            for server, listener in zip(self._servers, listeners, strict=True):
+                group.create_task(server.serve([listener]))
             working = group.create_task(self._work())
             await self._stop.wait()
             working.cancel()
             await self._shut_down(group)
-            self._server.should_exit = True
+            for server in self._servers:
+                server.should_exit = True
         if not working.cancelled():
             raise working.result()
 

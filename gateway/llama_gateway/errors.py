@@ -4,6 +4,7 @@ GatewayError              its message names the cause and the remedy
 ├── ConfigError           settings or flags that cannot work
 ├── SetupError            an engine or a model file that cannot be had
 │   ├── HubUnavailable    the hub refused, or was out of reach
+│   ├── DownloadCancelled
 │   └── ReleasesUnavailable
 ├── EngineLost            the connection to a child broke
 ├── EngineRefusal         a child's own error: only ever the cause of an ApiError
@@ -32,6 +33,10 @@ class SetupError(GatewayError):
 
 
 class HubUnavailable(SetupError):
+    pass
+
+
+class DownloadCancelled(SetupError):
     pass
 
 

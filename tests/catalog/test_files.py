@@ -9,7 +9,7 @@ import pytest
 
 from llama_gateway.catalog.fallback import STARTER_MODEL, fetch_fallback
 from llama_gateway.catalog.header import read_header
-from llama_gateway.catalog.hub import choose_files
+from llama_gateway.catalog.naming import choose_files
 from llama_gateway.config.source import HubFile
 from llama_gateway.errors import SetupError
 from tests.support import resources
@@ -45,7 +45,7 @@ def test_quant_picks_its_files(quant, chosen):
 
 
 def test_split_model_is_pulled_once_and_then_served_with_no_network(tmp_path, hub, start):
-    split = resources.engine().with_name("llama-gguf-split")
+    split = resources.engine(resources.WITH_MTP).with_name("llama-gguf-split")
     command = [split, "--split-max-tensors", "40", resources.model("mtp"), tmp_path / "big-Q8_0"]
     subprocess.run(command, check=True, capture_output=True)
     hub.repos["maker/big"] = {f"Q8_0/{part.name}": part for part in tmp_path.glob("big-*")}
@@ -59,7 +59,7 @@ def test_split_model_is_pulled_once_and_then_served_with_no_network(tmp_path, hu
 
 
 def test_interrupted_download_never_passes_for_complete(tmp_path, hub):
-    hub.cuts_downloads = True
+    hub.cuts_downloads = 50_000
     result = pull(tmp_path, hub, "hf:maker/tiny")
     assert (result.returncode, "Traceback" in result.stderr) == (1, False)
     assert not list(tmp_path.glob("hub/**/*.gguf"))
@@ -68,6 +68,7 @@ def test_interrupted_download_never_passes_for_complete(tmp_path, hub):
     assert (result.returncode, "tiny-Q4_K_M.gguf: 100% of" in result.stderr) == (0, True)
     (file,) = tmp_path.glob("hub/**/*.gguf")
     assert file.read_bytes() == Path(resources.model("mtp")).read_bytes()
+    assert hub.bytes_sent == file.stat().st_size
 
 
 def test_disk_space_is_checked_first(tmp_path, hub):

@@ -159,7 +159,7 @@ def check_status(world):
         assert shown["state"] != "ready" or children
         assert shown["state"] not in ("stopped", "failed") or not children
     unpinned = [child for child in world.host.children if not child.plan.model.pinned]
-    assert len(unpinned) <= world.pool.settings.max_loaded
+    assert (most := world.pool.settings.max_loaded) == "auto" or len(unpinned) <= most
 
 
 def check_slots(world):
@@ -217,7 +217,10 @@ def random_reload(world, chance):
 @pytest.mark.parametrize("first_seed", [0, 20])
 def test_events_in_any_order(tmp_path, caplog, first_seed):
     async def scenario(chance):
-        top = {"max_loaded": chance.choice([1, 2]), "limits": {"queue": chance.choice([4, 512])}}
+        top = {
+            "max_loaded": chance.choice([1, 2, "auto"]),
+            "limits": {"queue": chance.choice([4, 512])},
+        }
         async with running(tmp_path, **top) as world:
             world.pool.start()
             for _ in range(100):

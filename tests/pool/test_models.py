@@ -195,3 +195,12 @@ def test_stopping_while_the_model_loads(start, stand_in):
     gateway = start(config_of(engine=str(stand_in)))
     pid = wait_for(lambda: gateway.status()["pid"])
     assert (gateway.stop(), is_gone(pid)) == (0, True)
+
+
+def test_auto_keeps_what_fits_on_the_card_and_evicts_the_least_recently_used(serve, stand_in):
+    stand_in.set(devices=["CUDA0: Card (4000 MiB, 1800 MiB free)"])  # For two, and the margin.
+    models = {name: {"context": 1024} for name in "abc"} | {"all": {"fit_target": 512}}
+    gateway = serve(models=models, max_loaded="auto", engine=str(stand_in))
+    for name, loaded in (("b", "a b"), ("a", "a b"), ("c", "a c"), ("all", "all"), ("b", "b")):
+        assert gateway.say(model=name) == GREETING
+        assert [n for n in models if gateway.status(n)["state"] == "ready"] == loaded.split()

@@ -48,6 +48,7 @@ def user(content):
 def environment(folder, **extra):
     """No setting of the person who runs the tests reaches the gateway."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("LLAMA_")}
+    inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each start compiles the package again.
     own = {"XDG_CONFIG_HOME": folder / "config", "XDG_STATE_HOME": folder / "state"}
     own["LLAMA_GATEWAY_RELEASES_URL"] = "off"
     return {k: str(v) for k, v in (inherited | own | extra).items()}
@@ -149,6 +150,10 @@ class Gateway(Server):
         self.key = key or "unused"
         self.http.headers["Authorization"] = f"Bearer {self.key}"
         self.await_url()
+
+    @property
+    def ollama_url(self):
+        return re.search(r"Ollama's API: (\S+)", self.log)[1]
 
     def write_config(self, config):
         self.file.write_text(json.dumps(config, indent=1))

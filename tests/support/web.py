@@ -57,9 +57,13 @@ class Site:
 
 class Hub(Site):
     def __init__(self, folder, repos):
-        """`repos` maps each repository to its files' names and their local paths."""
+        """`repos` maps each repository to its files' names and their local paths.
+
+        `cuts_downloads` is an offset that no download gets past. `faults` are statuses and "cut".
+        """
         super().__init__(self._answer)
         self.repos, self.claimed_size, self.cuts_downloads = repos, None, False
+        self.faults, self.bytes_sent, self.revisions = [], 0, {}
         self.variables = {
             "HF_ENDPOINT": self.url,
             "HF_HOME": folder / "hub",
@@ -67,16 +71,30 @@ class Hub(Site):
         }
 
     def _answer(self, method, path):
+        if self.faults and isinstance(self.faults[0], int):
+            return self.faults.pop(0), {"Retry-After": 0}, b"{}"
         repo, _, name = path.removeprefix("/api/models").strip("/").partition("/resolve/")
+        repo, _, revision = repo.partition("/revision/")
         if repo not in self.repos:
             return 403, {}, b"{}"
+        revision = revision or name.partition("/")[0]
+        commit = revision if revision in self.revisions else COMMIT
+        files = self.revisions.get(commit) or self.repos[repo]
         if not name:
-            siblings = [{"rfilename": name} for name in self.repos[repo]]
-            return 200, {}, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode()
-        data = Path(self.repos[repo][name.partition("/")[2]]).read_bytes()
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+            siblings = [{"rfilename": name} for name in files]
+            return 200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode()
+        data = Path(files[name.partition("/")[2]]).read_bytes()
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        first, _, last = (self.range or "0").removeprefix("bytes=").partition("-")
+        data = data[int(first) : int(last) + 1 if last else None]
         headers["Content-Length"] = self.claimed_size or len(data)
-        return 200, headers, data[: len(data) // 2] if self.cuts_downloads else data
+        if method == "GET":
+            if self.cuts_downloads:
+                data = data[: max(self.cuts_downloads - int(first), 0)]
+            elif self.faults and self.faults.pop(0):
+                data = data[: len(data) // 2]
+            self.bytes_sent += len(data)
+        return 206 if self.range else 200, headers, data
 
 
 class Releases(Site):

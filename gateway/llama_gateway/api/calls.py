@@ -12,11 +12,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from llama_gateway.api.bodies import read_body
 from llama_gateway.api.guessing import dialect_of
 from llama_gateway.api.reply import HttpReply
-from llama_gateway.dialects import anthropic, openai, responses
+from llama_gateway.dialects import anthropic, ollama, openai, responses
 from llama_gateway.dialects.base import Dialect
 from llama_gateway.dialects.wire import parse_body
 from llama_gateway.errors import ApiError, InvalidRequest
 from llama_gateway.pipeline.call import Body, Call
+from llama_gateway.pipeline.ollama import OllamaService
 from llama_gateway.pipeline.retrieval import Embedding, NativeEmbedding, Reranking
 from llama_gateway.pipeline.service import Service
 from llama_gateway.pool.admission import Arrival
@@ -66,6 +67,16 @@ def _routes(service: Service) -> dict[str, _Route]:
     }
 
 
+def _ollama_routes(service: OllamaService) -> dict[str, _Route]:
+    handlers = {
+        "chat": partial(service.generate, is_chat=True),
+        "generate": partial(service.generate, is_chat=False),
+        "embed": partial(service.embed, is_single=False),
+        "embeddings": partial(service.embed, is_single=True),
+    }
+    return {f"/api/{name}": _Route(handle, ollama.CHAT) for name, handle in handlers.items()}
+
+
 class _InFlight:
     """The task that answers one request, and why it was cancelled, if not by its client."""
 
@@ -82,16 +93,30 @@ class _InFlight:
 
 
 class Calls:
-    """Answers its own routes, and hands all others to `fallback`."""
+    """Gives apps that answer these routes, and hand all others to a `fallback`."""
 
-    def __init__(self, pool: Pool, fallback: ASGIApp) -> None:
-        self._pool, self._fallback = pool, fallback
-        self._routes = _routes(Service(pool))
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._service = pool, Service(pool)
         self._in_flight: set[_InFlight] = set()
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if not (route := self._routes.get(scope["path"])):
-            return await self._fallback(scope, receive, send)
+    def main_app(self, fallback: ASGIApp) -> ASGIApp:
+        return partial(self._serve, _routes(self._service), fallback)
+
+    def ollama_app(self, fallback: ASGIApp) -> ASGIApp:
+        routes = {k: v for k, v in _routes(self._service).items() if k.startswith("/v1/")}
+        routes |= _ollama_routes(OllamaService(self._pool, self._service))
+        return partial(self._serve, routes, fallback)
+
+    async def _serve(
+        self,
+        routes: dict[str, _Route],
+        fallback: ASGIApp,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        if not (route := routes.get(scope["path"])):
+            return await fallback(scope, receive, send)
         record = RequestRecord(scope["request_id"], scope["path"], client_of(scope["header_map"]))
         recorder = None if scope["path"] == _EXPLAIN else self._pool.recorder
         if recorder:

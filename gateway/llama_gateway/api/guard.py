@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from llama_gateway.api.reply import error_headers
 from llama_gateway.config.settings import Settings
 from llama_gateway.config.values import Address
-from llama_gateway.dialects.errors import anthropic_error, openai_error
+from llama_gateway.dialects.errors import anthropic_error, ollama_error, openai_error
 from llama_gateway.errors import ApiError
 from llama_gateway.telemetry.recorder import Recorder
 from llama_gateway.telemetry.records import RequestRecord, client_of
@@ -35,12 +35,17 @@ def refuse(error: ApiError, scope: Scope, recorder: Recorder) -> Response:
         record.fail(error)
         recorder.refused(record)
     shape = anthropic_error if path.startswith(("/v1/messages", "/messages")) else openai_error
+    if scope["is_ollama"] and path.startswith("/api/"):
+        shape = ollama_error
     return JSONResponse(shape(error), error.status, error_headers(error))
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Callable[[], Settings], recorder: Recorder) -> None:
+    def __init__(
+        self, app: ASGIApp, settings: Callable[[], Settings], recorder: Recorder, is_ollama: bool
+    ) -> None:
         self._app, self._settings, self._recorder = app, settings, recorder
+        self._is_ollama = is_ollama
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, settings = dict(scope["headers"]), self._settings()
@@ -48,6 +53,7 @@ class Guard:
         if not _REQUEST_ID.fullmatch(request_id):
             request_id = secrets.token_hex(8).encode()
         scope["header_map"], scope["request_id"] = headers, request_id.decode()
+        scope["is_ollama"] = self._is_ollama
         added = [(b"x-request-id", request_id)]
 
         def send_with_headers(message: Message) -> Awaitable[None]:
@@ -80,7 +86,8 @@ def _check_host(headers: Headers, settings: Settings) -> None:
     if settings.api_keys or b"host" not in headers:
         return
     name = _host_name(headers[b"host"].decode("latin-1"))
-    if name == settings.listen.host or Address(name, 0).is_loopback:
+    own = (settings.listen.host, (settings.ollama_listen or settings.listen).host)
+    if name in own or Address(name, 0).is_loopback:
         return
     if not {name, "*"} & set(map(_host_name, settings.allowed_hosts)):
         problem = (

@@ -8,7 +8,7 @@ import orjson
 from starlette.types import Send
 
 from llama_gateway.dialects.base import Dialect, Writer
-from llama_gateway.dialects.wire import KEEP_ALIVE, Json
+from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import ApiError
 from llama_gateway.tasks import helper
 from llama_gateway.telemetry.records import RequestRecord
@@ -17,7 +17,6 @@ VERDICT_WAIT = 10
 _KEEP_ALIVE_EVERY = 5
 _PIECE = 256 * 1024
 _STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
@@ -111,7 +110,8 @@ class HttpReply:
     async def _write(self, body: bytes) -> None:
         if not self._is_committed:
             self._is_stream = True
-            await self._commit(200, list(_STREAM_HEADERS))
+            assert self._writer
+            await self._commit(200, [(b"content-type", self._writer.media_type), *_STREAM_HEADERS])
         self._last_write = time.monotonic()
         more = not self.is_complete
         await self._send({"type": "http.response.body", "body": body, "more_body": more})
@@ -125,4 +125,4 @@ class HttpReply:
             if (due := self._last_write + _KEEP_ALIVE_EVERY - time.monotonic()) > 0:
                 await asyncio.sleep(due)
             else:
-                await self._write(KEEP_ALIVE + self._writer.idle())
+                await self._write(self._writer.comment + self._writer.idle())

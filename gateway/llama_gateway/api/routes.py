@@ -8,7 +8,9 @@ from fastapi.responses import FileResponse, JSONResponse
 from starlette.exceptions import HTTPException
 
 from llama_gateway.api.guard import refuse
+from llama_gateway.api.ollama_routes import ollama_routes
 from llama_gateway.api.paging import page_of_requests
+from llama_gateway.catalog.listing import describe_files
 from llama_gateway.config.flags import find
 from llama_gateway.engine.client import EngineClient
 from llama_gateway.errors import ApiError, NotFound, Unavailable
@@ -33,9 +35,19 @@ _PAGE_HEADERS = {
 
 
 def build_routes(pool: Pool, monitor: Monitor, updater: Updater) -> FastAPI:
+    hint = "The OpenAI API is under /v1, and the dashboard at /."
+    return _app(pool, hint, _public(pool, monitor), _admin(pool, monitor, updater), _dashboard())
+
+
+def build_ollama_routes(pool: Pool, monitor: Monitor) -> FastAPI:
+    hint = "This address serves Ollama's API under /api, and OpenAI's under /v1."
+    return _app(pool, hint, _public(pool, monitor), ollama_routes(pool))
+
+
+def _app(pool: Pool, hint: str, *routers: APIRouter) -> FastAPI:
     # Clients probe paths to guess the kind of server, so no other path may answer.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    for router in (_public(pool, monitor), _admin(pool, monitor, updater), _dashboard()):
+    for router in routers:
         app.include_router(router)
 
     @app.exception_handler(ApiError)
@@ -45,7 +57,7 @@ def build_routes(pool: Pool, monitor: Monitor, updater: Updater) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def on_no_route(request: Request, error: HTTPException) -> Response:
         code = "not_found" if error.status_code == 404 else "method_not_allowed"
-        problem = "There is no such route. The OpenAI API is under /v1, and the dashboard at /."
+        problem = f"There is no such route. {hint}"
         return await on_api_error(request, ApiError(problem, status=error.status_code, code=code))
 
     return app
@@ -115,6 +127,12 @@ def _admin(pool: Pool, monitor: Monitor, updater: Updater) -> APIRouter:
     @router.get("/requests")
     async def requests(request: Request) -> Response:
         return JSONResponse(await page_of_requests(pool.recorder.journal, request.query_params))
+
+    @router.get("/models")
+    async def files() -> Response:
+        models = pool.settings.models.items()
+        described = await in_thread(lambda: {name: describe_files(keys) for name, keys in models})
+        return JSONResponse({"models": described})
 
     @router.post("/models/{name:path}/load")
     async def load(name: str) -> Response:

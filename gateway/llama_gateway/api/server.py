@@ -20,9 +20,16 @@ _MOST_UNSENT = 128 * 1024
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, settings: Callable[[], Settings], recorder: Recorder) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        settings: Callable[[], Settings],
+        recorder: Recorder,
+        *,
+        is_ollama: bool = False,
+    ) -> None:
         config = uvicorn.Config(
-            Guard(app, settings, recorder),
+            Guard(app, settings, recorder, is_ollama),
             http=guarded_protocol(lambda: settings().limits),
             ws="none",
             lifespan="off",
@@ -40,15 +47,15 @@ class Server(uvicorn.Server):
         yield  # uvicorn would close the port at once, and /ready must answer while draining.
 
 
-def listen(address: Address) -> socket.socket:
+def listen(
+    address: Address, remedy: str = "Choose another address with --listen HOST:PORT."
+) -> socket.socket:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
         listener = socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
         cause = (error.strerror or str(error)).partition(" (while")[0]
-        raise ConfigError(
-            f"Cannot listen on {address}: {cause}. Choose another address with --listen HOST:PORT."
-        ) from None
+        raise ConfigError(f"Cannot listen on {address}: {cause}. {remedy}") from None
     # Or the kernel would hold megabytes for a slow reader, and hide its progress.
     with suppress(AttributeError, OSError):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT)

@@ -179,10 +179,12 @@ class WarmCache:
             async with asyncio.timeout(_STOPPING_TIME), slots.turn():
                 is_wanted = partial(policy.is_worth_keeping, speeds=shelf.speeds)
                 # Fetching a state changes others' places, so each is chosen anew.
-                while not (slots.instance.failure or self._around.is_urgent_waiting()):
+                while not slots.instance.failure:
                     if not (slots.free and (due := saving.candidates(is_wanted))):
                         break
                     await saving.save(due[0])
+                    if self._around.is_urgent_waiting():
+                        break  # It waits for the one that is worth most, and no other.
                 for state in slots.holdings.states:
                     state.shaped = None
                 if not self._around.is_urgent_waiting():

@@ -23,7 +23,7 @@ def fetch_fallback() -> Path:
 
     from llama_gateway.catalog import smollm
 
-    weights = hub.download(FALLBACK_REPO, smollm.FILES)[0]
+    weights = hub.download(HubFile(FALLBACK_REPO), smollm.FILES)[0]
     hub.require_space(target, weights.stat().st_size, "set XDG_CACHE_HOME")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,8 @@ The `gguf` package's reader makes an array for every token: 17 s and 900 MB for 
 import mmap
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -23,6 +24,8 @@ _CODE_MARKER = re.compile(
     rb"<\|?(?:fim[_-](?:prefix|suffix|middle)|file_sep|repo_name|tool_call)\|?>"
 )
 _LOSSLESS = ("gpt2", "llama", "gemma4")
+_DAMAGE = (struct.error, KeyError, ValueError, TypeError, OverflowError, RecursionError)
+_FIRST_PIECE, _LONGEST_HEADER = 32 * 1024, 128 * 1024**2
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
@@ -70,9 +73,26 @@ def split_parts(name: str) -> list[str]:
 
 
 def read_header(parts: Sequence[Path]) -> Header:
-    first, *others = map(_read_part, parts)
-    tensors = {name: size for h in (first, *others) for name, size in h.tensor_bytes.items()}
-    return replace(first, tensor_bytes=tensors)
+    return joined(list(map(_read_part, parts)))
+
+
+def joined(parts: Sequence[Header]) -> Header:
+    tensors = {name: size for part in parts for name, size in part.tensor_bytes.items()}
+    return replace(parts[0], tensor_bytes=tensors)
+
+
+def read_header_in_pieces(name: str, size: int, read: Callable[[int, int], bytes]) -> Header:
+    """Nothing says how long a header is, so ever more is read until it is whole."""
+    data = read(0, min(_FIRST_PIECE, size))
+    while data.startswith(b"GGUF"):
+        with suppress(*_DAMAGE):
+            return _Reader(data, size).header()
+        if len(data) >= min(size, _LONGEST_HEADER):
+            break
+        if not (more := read(len(data), min(2 * len(data), size))):
+            break
+        data += more
+    raise SetupError(f"{name} is not a sound GGUF file. Choose another.")
 
 
 def _read_part(path: Path) -> Header:
@@ -81,16 +101,16 @@ def _read_part(path: Path) -> Header:
             if file.read(4) != b"GGUF":
                 raise SetupError(f"{path} is not a GGUF file. llama-server loads only those.")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Reader(data).header()
+                return _Reader(data, len(data)).header()
     except OSError as error:
         raise SetupError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except (struct.error, KeyError, ValueError, TypeError, OverflowError, RecursionError):
+    except _DAMAGE:
         raise SetupError(f"{path} is incomplete or damaged. Download it again.") from None
 
 
 class _Reader:
-    def __init__(self, data: mmap.mmap) -> None:
-        self._data = data
+    def __init__(self, data: mmap.mmap | bytes, file_size: int) -> None:
+        self._data, self._file_size = data, file_size
         self._at = 8  # Past the magic and the version.
         self._longest_string = 0
 
@@ -108,7 +128,7 @@ class _Reader:
                 longest = self._longest_string
         offsets = sorted(self._tensor() for _ in range(tensor_count))
         alignment = metadata.get("general.alignment") or 32
-        end = len(self._data) - (self._at + -self._at % alignment)
+        end = self._file_size - (self._at + -self._at % alignment)
         if offsets and offsets[-1][0] >= end:
             raise ValueError("a tensor starts beyond the end of the file")
         # Sizes come from the gaps between tensors, which works for types newer than this code.

@@ -1,125 +1,206 @@
-"""Model files from the Hugging Face hub, kept in its standard cache."""
+"""Model files from the Hugging Face hub.
 
+Its client finds them. The bytes are fetched here, since that client starts a cut file afresh.
+"""
+
+import hashlib
 import logging
-import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
+import httpx
 import tenacity
 
-from llama_gateway.catalog.header import split_parts
+from llama_gateway.catalog import hub_cache, naming
+from llama_gateway.catalog.hub_cache import Resolved
+from llama_gateway.catalog.progress import Progress
+from llama_gateway.catalog.transfer import BUSY, asks_too_much, pause, status_of, transfer
 from llama_gateway.config.source import HubFile
 from llama_gateway.errors import HubUnavailable, SetupError
 
-DEFAULT_QUANT = "Q4_K_M"  # As llama-server's -hf chooses.
 _ANSWER_TIMEOUT = 10
-_BUSY_STATUSES = (429, 500, 502, 503, 504)
 log = logging.getLogger(__name__)
 
-
-def _status_of(error: BaseException) -> int | None:
-    """The hub's client raises the errors of whichever HTTP library its release uses."""
-    return getattr(getattr(error, "response", None), "status_code", None)
-
-
 _patiently = tenacity.retry(
-    retry=tenacity.retry_if_exception(lambda error: _status_of(error) in _BUSY_STATUSES),
-    wait=tenacity.wait_exponential(multiplier=0.5),
-    stop=tenacity.stop_after_attempt(4),
+    retry=tenacity.retry_if_exception(lambda error: status_of(error) in BUSY),
+    wait=pause,
+    stop=lambda attempt: attempt.attempt_number == 6 or asks_too_much(attempt),
     reraise=True,
 )
 
 
-def choose_files(source: HubFile, names: Sequence[str], *, projector: bool = False) -> list[str]:
-    """The files among `names` that `source` means: one, all parts of a split model, or none."""
-    if source.file:
-        candidates = [source.file]
-    else:
-        quant = re.escape(source.quant or ("F16" if projector else DEFAULT_QUANT))
-        ending = re.compile(rf"(^|[-_./]){quant}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
-        candidates = [name for name in _of_kind(names, projector) if ending.search(name)]
-    # The shortest name is the closest: Q4_K_XL is not UD-Q4_K_XL.
-    for name in sorted(candidates, key=lambda name: (len(name), name)):
-        if set(parts := split_parts(name)) <= set(names):
-            return parts
-    return []
+class RemoteFile(NamedTuple):
+    repo: str
+    name: str
+    url: str
+    size: int
+    commit: str
+    etag: str
+
+    @property
+    def blob(self) -> Path:
+        return hub_cache.folder_of(self.repo) / "blobs" / self.etag
+
+    @property
+    def partial(self) -> Path:
+        return self.blob.with_name(f"{self.etag}.incomplete")
+
+    @property
+    def bytes_missing(self) -> int:
+        here = [path.stat().st_size for path in (self.blob, self.partial) if path.exists()]
+        return self.size - max(here, default=0)
 
 
-def _of_kind(names: Sequence[str], projector: bool) -> list[str]:
-    return [n for n in names if n.endswith(".gguf") and ("mmproj" in n.lower()) == projector]
+def listing(source: HubFile) -> tuple[list[str], str]:
+    """The repository's files, and their commit."""
+    from huggingface_hub import HfApi
+
+    with _hub_errors(source.repo):
+        ask = _patiently(HfApi().model_info)
+        info = ask(source.repo, revision=source.revision, timeout=_ANSWER_TIMEOUT)
+    return [file.rfilename for file in info.siblings or []], info.sha or "main"
 
 
-def _only_choice(source: HubFile, names: Sequence[str], projector: bool) -> list[str]:
-    """A repository with a single model needs no quant named."""
-    firsts = {split_parts(name)[0] for name in _of_kind(names, projector)}
-    if source.file or source.quant or len(firsts) != 1:
-        return []
-    return choose_files(HubFile(source.repo, file=firsts.pop()), names)
-
-
-def _hub_cache() -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE)
+def find_remote(source: HubFile, *, projector: bool = False) -> Resolved:
+    names, commit = listing(source)
+    files = naming.choose_files(source, names, projector=projector)
+    if not (source.file or source.revision):
+        earlier = naming.choose_as_first_release(source, names, projector=projector)
+        claimed = [resolved.files for resolved in hub_cache.known_names(source.repo).values()]
+        for wanted in ([] if earlier in claimed else earlier), files:
+            for snapshot, here in hub_cache.snapshots(source.repo).items():
+                if wanted and set(wanted) <= set(here):
+                    draft = naming.choose_draft(wanted[0], names)
+                    return Resolved(commit=snapshot.name, files=wanted, draft=draft)
+    if not files:
+        offered = ", ".join(name for name in names if name.endswith(".gguf")) or "none"
+        raise HubUnavailable(f"{source} matches no file. The repository's GGUF files: {offered}")
+    return Resolved(commit=commit, files=files, draft=naming.choose_draft(files[0], names))
 
 
 def find_cached(source: HubFile, *, projector: bool = False) -> list[Path]:
-    """The files, if all are here. A snapshot lists a file only once it is complete."""
-    repo = _hub_cache() / f"models--{source.repo.replace('/', '--')}"
-    for snapshot in sorted(repo.glob("snapshots/*"), key=os.path.getmtime, reverse=True):
-        files = [path for path in snapshot.rglob("*.gguf") if path.exists()]
-        names = [path.relative_to(snapshot).as_posix() for path in files]
-        chosen = choose_files(source, names, projector=projector)
-        if chosen := chosen or _only_choice(source, names, projector):
+    """The files, if all are here. For a name that the hub was never asked about, a guess."""
+    known = hub_cache.known_names(source.repo)
+    if resolved := known.get(hub_cache.key_of(source, projector)):
+        return hub_cache.paths_of(source.repo, resolved.commit, resolved.files)
+    claimed = {name for resolved in known.values() for name in resolved.files}
+    for snapshot, names in hub_cache.snapshots(source.repo).items():
+        if source.revision not in (None, snapshot.name):
+            continue
+        if source.file:
+            chosen = naming.choose_files(source, names)
+        else:
+            unclaimed = [name for name in names if name not in claimed]
+            chosen = naming.choose_as_first_release(source, unclaimed, projector=projector)
+        if chosen:
             return [snapshot / name for name in chosen]
     return []
 
 
-def find_remote(source: HubFile, *, projector: bool = False) -> tuple[list[str], str | None]:
-    """The names of its files on the hub, and their revision."""
-    from huggingface_hub import HfApi
-
-    with _hub_errors(source.repo):
-        info = _patiently(HfApi().model_info)(source.repo, timeout=_ANSWER_TIMEOUT)
-    names = [file.rfilename for file in info.siblings or []]
-    chosen = choose_files(source, names, projector=projector)
-    if not (chosen := chosen or _only_choice(source, names, projector)):
-        offered = ", ".join(name for name in names if name.endswith(".gguf")) or "none"
-        raise HubUnavailable(f"{source} matches no file. The repository's GGUF files: {offered}")
-    return chosen, info.sha
-
-
 def fetch(source: HubFile, *, projector: bool = False) -> list[Path]:
     cached = find_cached(source, projector=projector)
-    return cached or download(source.repo, *find_remote(source, projector=projector))
+    known = hub_cache.known_names(source.repo).get(hub_cache.key_of(source, projector))
+    if cached and (known or source.file):
+        return cached
+    try:
+        resolved = find_remote(source, projector=projector)
+    except HubUnavailable:
+        if cached:
+            return cached
+        raise
+    paths = hub_cache.paths_of(source.repo, resolved.commit, resolved.files)
+    paths = paths or download(source, resolved.files, resolved.commit)
+    hub_cache.remember(source, projector, resolved)
+    return paths
 
 
-def download(repo: str, names: Sequence[str], revision: str | None = None) -> list[Path]:
+def find_draft(source: HubFile, *, may_download: bool) -> Path | None:
+    """The separate MTP file of a model that has been fetched."""
+    known = hub_cache.known_names(source.repo).get(hub_cache.key_of(source, False))
+    if not (known and known.draft):
+        return None
+    for snapshot, names in hub_cache.snapshots(source.repo).items():
+        if known.draft in names and (snapshot.name == known.commit or not source.revision):
+            return snapshot / known.draft
+    return download(source, [known.draft], source.revision)[0] if may_download else None
+
+
+def locate(repo: str, name: str, revision: str | None) -> RemoteFile:
     import huggingface_hub as hub
 
-    from llama_gateway.catalog.progress import Progress
-
     with _hub_errors(repo):
-        needed = sum(
-            _patiently(hub.get_hf_file_metadata)(
-                hub.hf_hub_url(repo, name, revision=revision), timeout=_ANSWER_TIMEOUT
-            ).size
-            or 0
-            for name in names
-            if not isinstance(hub.try_to_load_from_cache(repo, name, revision=revision), str)
-        )
-        if needed:
-            require_space(_hub_cache(), needed, "set HF_HOME to a folder on a larger disk")
-            log.info("Downloading %.2f GB from %s into %s", needed / 1e9, repo, _hub_cache())
-        return [
-            Path(
-                _patiently(hub.hf_hub_download)(repo, name, revision=revision, tqdm_class=Progress)
-            )
-            for name in names
-        ]
+        url = hub.hf_hub_url(repo, name, revision=revision)
+        found = _patiently(hub.get_hf_file_metadata)(url, timeout=_ANSWER_TIMEOUT)
+    commit, etag = found.commit_hash or "", found.etag or ""
+    # All three become paths.
+    if not re.fullmatch(r"[\w-]+ [\w-]+", f"{commit} {etag}") or ".." in name.split("/"):
+        raise HubUnavailable(f"{url} does not answer as the hub does. Check HF_ENDPOINT.")
+    return RemoteFile(repo, name, url, found.size or 0, commit, etag)
+
+
+def read_range(file: RemoteFile, start: int, end: int) -> bytes:
+    @_patiently
+    def read() -> bytes:
+        headers, data = _headers() | {"Range": f"bytes={start}-{end - 1}"}, bytearray()
+        with httpx.stream("GET", file.url, headers=headers, follow_redirects=True) as got:
+            offset = start if got.raise_for_status().status_code == 206 else 0
+            for piece in got.iter_bytes():
+                data += piece
+                if offset + len(data) >= end:
+                    break
+        return bytes(data[start - offset : end - offset])
+
+    with _hub_errors(file.repo):
+        return read()
+
+
+def download(source: HubFile, names: Sequence[str], revision: str | None = None) -> list[Path]:
+    files = [locate(source.repo, name, revision) for name in names]
+    with _hub_errors(source.repo):
+        if needed := sum(file.bytes_missing for file in files):
+            root = hub_cache.root()
+            require_space(root, needed, "set HF_HOME or LLAMA_CACHE to a folder on a larger disk")
+            log.info("Downloading %.2f GB from %s into %s", needed / 1e9, source.repo, root)
+        return [_store(file, source) for file in files]
+
+
+def _store(file: RemoteFile, source: HubFile) -> Path:
+    from filelock import FileLock
+
+    folder = hub_cache.folder_of(file.repo)
+    path = folder / "snapshots" / file.commit / file.name
+    file.blob.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder.parent / ".locks" / folder.name / f"{file.etag}.lock"):
+        if not path.exists():
+            if not file.blob.exists():
+                _complete(file, source)
+            hub_cache.link(file.blob, path)
+    return path
+
+
+def _complete(file: RemoteFile, source: HubFile) -> None:
+    with file.partial.open("a+b") as output:
+        here = output.tell()
+        with Progress(desc=file.name, total=file.size, initial=here, source=source) as bar:
+            transfer(file.url, output, file.size, bar, _headers())
+        is_sound = output.tell() == file.size or not file.size
+        if is_sound and re.fullmatch(r"[0-9a-f]{64}", file.etag):
+            output.seek(0)
+            is_sound = hashlib.file_digest(output, "sha256").hexdigest() == file.etag
+    if not is_sound:
+        file.partial.unlink()
+        raise HubUnavailable(f"{file.name} arrived damaged, and was deleted. Try again.")
+    file.partial.replace(file.blob)
+
+
+def _headers() -> dict[str, str]:
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    return build_hf_headers() | {"Accept-Encoding": "identity"}
 
 
 def require_space(folder: Path, needed: int, remedy: str) -> None:
@@ -138,15 +219,17 @@ def _hub_errors(repo: str) -> Iterator[None]:
     except SetupError:
         raise
     except Exception as error:
-        if (status := _status_of(error)) in _BUSY_STATUSES:
+        if (status := status_of(error)) in BUSY:
             raise HubUnavailable(f"The hub is busy (HTTP {status}). Try again later.") from None
         if status:
             raise HubUnavailable(
-                f"The hub refused {repo} (HTTP {status}). Check the name, and set HF_TOKEN if "
-                "the repository is private or gated."
+                f"The hub refused {repo} (HTTP {status}). Check the name and revision, and set "
+                "HF_TOKEN if the repository is private or gated."
             ) from None
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-            raise SetupError(f"Cannot store {repo} in {_hub_cache()}: {error.strerror}") from None
+            raise SetupError(
+                f"Cannot store {repo} in {hub_cache.root()}: {error.strerror}"
+            ) from None
         raise HubUnavailable(
             f"Cannot download {repo} ({type(error).__name__}). Check the network and try again."
         ) from None

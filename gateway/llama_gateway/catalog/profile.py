@@ -22,6 +22,7 @@ from llama_gateway.config.source import HubFile
 from llama_gateway.errors import HubUnavailable, SetupError
 from llama_gateway.state import file_identity, fingerprint
 
+DRAFT_MODEL = ("--model-draft", "--hf-repo-draft")
 log = logging.getLogger(__name__)
 
 
@@ -32,6 +33,8 @@ class Profile:
     """None while the file is still on the hub."""
     projector: str | None = None
     projector_header: Header | None = None
+    draft_file: str | None = None
+    """The MTP head, where it comes apart from the model."""
     files: tuple[Path, ...] = ()
     identity: str = ""
     traits: TemplateTraits = field(default_factory=TemplateTraits)
@@ -71,13 +74,15 @@ def resolve_profile(model: ModelSettings, folder: Path, *, download: bool) -> Pr
         )
         return Profile(str(model.model), projector=projector_name, notes=tuple(notes))
     header = read_header(parts)
+    draft = [] if header.mtp_blocks else _draft_files(model, download, notes)
     return Profile(
         path=str(parts[0]),
         header=header,
         projector=projector_name,
         projector_header=read_header(projector) if projector else None,
-        files=(*parts, *projector),
-        identity=_identity(parts + projector),
+        draft_file=str(draft[0]) if draft else None,
+        files=(*parts, *projector, *draft),
+        identity=_identity(parts + projector + draft),
         traits=read_traits(_template(model, header, folder)),
         notes=tuple(notes),
     )
@@ -96,6 +101,17 @@ def _model_files(model: ModelSettings, download: bool) -> tuple[list[Path], list
     if not parts and may_fall_back and fallback_path().exists():
         return [fallback_path()], [note]
     return parts, []
+
+
+def _draft_files(model: ModelSettings, download: bool, notes: list[str]) -> list[Path]:
+    is_wanted = model.kind == "chat" and model.mtp != "off"
+    if not is_wanted or not isinstance(model.model, HubFile) or find(model.args, *DRAFT_MODEL):
+        return []
+    try:
+        return list(filter(None, [hub.find_draft(model.model, may_download=download)]))
+    except HubUnavailable as error:
+        notes.append(f"Its separate MTP file is missing. {error}")
+        return []
 
 
 def _files(source: Path | HubFile, download: bool, *, projector: bool = False) -> list[Path]:

@@ -2,12 +2,17 @@
 
 import io
 import logging
+import socket
 import sys
 import threading
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 from weakref import WeakSet
 
 from tqdm import tqdm
+
+from llama_gateway.errors import DownloadCancelled
 
 _STEPS = 20
 _WORTH_REPORTING = 1_000_000
@@ -19,18 +24,53 @@ class Progress(tqdm):  # type: ignore[misc]
     _lock = threading.RLock()  # Or tqdm would make one that works across processes.
     monitor_interval = 0
 
-    def __init__(self, **options: Any) -> None:
-        self._steps_told, self._has_bar = 0, sys.stderr.isatty()
-        known = {key: options[key] for key in ("total", "initial", "desc") if key in options}
+    def __init__(self, *, desc: str, total: int, initial: int = 0, source: object = None) -> None:
+        self.source, self._steps_told, self._has_bar = source, 0, sys.stderr.isatty()
+        self._cancelled = threading.Event()
+        self._connection: socket.socket | None = None
         shown = {} if self._has_bar else {"file": io.StringIO(), "mininterval": 0, "miniters": 1}
-        super().__init__(**known, **shown, unit="B", unit_scale=True)
+        super().__init__(
+            desc=desc, total=total, initial=initial, **shown, unit="B", unit_scale=True
+        )
         with self.get_lock():
             _open.add(self)
 
     @classmethod
     def under_way(cls) -> list[dict[str, Any]]:
         with cls.get_lock():
-            return [{"name": bar.desc, "bytes": bar.n, "total": bar.total} for bar in _open]
+            return [
+                {
+                    "name": bar.desc,
+                    "bytes": bar.n,
+                    "total": bar.total,
+                    "source": bar.source and str(bar.source),
+                }
+                for bar in _open
+            ]
+
+    @classmethod
+    def cancel(cls, sources: Collection[object]) -> None:
+        with cls.get_lock():
+            for bar in _open:
+                if bar.source and bar.source in sources:
+                    bar._cancelled.set()
+                    if connection := bar._connection:
+                        with suppress(OSError):
+                            connection.shutdown(socket.SHUT_RDWR)
+
+    def rest(self, seconds: float) -> None:
+        if self._cancelled.wait(seconds):
+            raise DownloadCancelled(f"The download of {self.desc} was cancelled.")
+
+    @contextmanager
+    def reading_from(self, connection: socket.socket) -> Iterator[None]:
+        """So that cancelling need not wait for a silent server."""
+        self._connection = connection
+        try:
+            self.rest(0)
+            yield
+        finally:
+            self._connection = None
 
     def close(self) -> None:
         with self.get_lock():

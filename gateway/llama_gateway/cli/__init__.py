@@ -13,6 +13,8 @@ from llama_gateway.cli import (
     engine,
     init,
     launch,
+    logs,
+    models,
     pull,
     serve,
     service,
@@ -38,11 +40,13 @@ for command in (
     service.service,
     status.status,
     why.why,
+    logs.logs,
     connect.connect,
     launch.launch,
     bench.bench,
 ):
     app.command()(command)
+app.add_typer(models.app, name="models")
 app.add_typer(engine.app, name="engine")
 app.add_typer(cache.app, name="cache")
 

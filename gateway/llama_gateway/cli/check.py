@@ -13,12 +13,14 @@ def check(
 ) -> None:
     """Show each model's command line, adjustments and memory, without starting anything."""
     from llama_gateway.cli.report import report_on
-    from llama_gateway.config.loading import ConfigSource
+    from llama_gateway.cli.sources import choose_config
+    from llama_gateway.config.source import is_source
     from llama_gateway.telemetry.logs import configure_logging
 
-    settings = ConfigSource.choose(config, flags or ()).load()
+    settings = choose_config(config, flags or ()).load()
     configure_logging("text")
-    reports = {name: report_on(name, settings) for name in settings.models}
+    asks_hub = bool(flags and is_source(flags[0]))
+    reports = {name: report_on(name, settings, asks_hub=asks_hub) for name in settings.models}
     if as_json:
         print(json.dumps({"models": reports}, indent=2))
     else:
@@ -38,9 +40,28 @@ def _as_text(name: str, report: dict[str, Any]) -> str:
         if memory["checkpoints"]:
             lines.append(f"memory: checkpoints take up to {size['checkpoints']} of RAM more")
         lines.append(f"memory: has {size['vram']} of VRAM and {size['ram']} of RAM")
+    if fit := report["fit"]:
+        lines.append(f"fit: {_fit_text(fit)}")
+    lines += [
+        f"quant: {quant['name']} ({size_text(quant['size'])}): {_fit_text(quant)}"
+        for quant in report.get("quants", ())
+    ]
     for label in ("note", "warning", "error"):
         lines += [f"{label}: {text}" for text in report[f"{label}s"]]
     return f"{name}\n" + textwrap.indent("\n".join(lines), "  ")
+
+
+def _fit_text(fit: dict[str, int]) -> str:
+    from llama_gateway.launch.advice import size_text
+
+    if not fit["longest_context"]:
+        return "it does not fit this machine's memory"
+    on_gpu = fit["longest_context_on_gpu"]
+    return (
+        f"{size_text(fit['gpu'])} on the GPU and {size_text(fit['ram'])} in RAM at a context of "
+        f"{fit['context']:,}; the longest context that fits is {fit['longest_context']:,}"
+        + (f", or {on_gpu:,} with all of it on the GPU" if on_gpu else "")
+    )
 
 
 _PARTS = ("weights", "kv", "recurrent", "projector", "compute", "expert_cache")

@@ -10,10 +10,16 @@ from llama_gateway.errors import ConfigError
 
 def init(
     words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE | -- FLAGS...]")] = None,
+    origin: Annotated[
+        Path | None,
+        typer.Option(
+            "--from", help="A llama-swap config, a --models-preset file, or a folder of GGUF files."
+        ),
+    ] = None,
     output: Annotated[Path | None, typer.Option(help="By default, your config.yaml.")] = None,
     config: options.Config = None,
 ) -> None:
-    """Write a config: a recipe, pasted flags, or the recipe that suits this machine."""
+    """Write a config: from a recipe, pasted flags or another program's, or to suit this machine."""
     from llama_gateway.config.flags import quote
     from llama_gateway.config.loading import user_config_path
     from llama_gateway.telemetry.logs import configure_logging
@@ -23,7 +29,14 @@ def init(
     refusal = f"{target} exists already. Move it away, or choose another file with --output."
     if target.exists():
         raise ConfigError(refusal)
-    text = _config_text(words or [], config)
+    if origin and words:
+        raise ConfigError("Give --from, or a recipe or flags, but not both.")
+    if origin:
+        from llama_gateway.cli.importing import imported_config
+
+        text = imported_config(origin.expanduser().absolute())
+    else:
+        text = _config_text(words or [], config)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.touch(mode=0o600, exist_ok=False)  # It may come to hold keys.
@@ -40,12 +53,12 @@ def _config_text(words: list[str], config: str | None) -> str:
     from llama_gateway.config.loading import ConfigSource
     from llama_gateway.config.recipes import download_size, recipes
     from llama_gateway.config.settings import nearest
-    from llama_gateway.config.writing import pasted_as_yaml
+    from llama_gateway.config.writing import config_as_yaml
 
     if len(words) > 1 or (words and (" " in words[0] or words[0].startswith("-"))):
         source = ConfigSource.choose(None, words)
         source.load()
-        return pasted_as_yaml(source.pasted)
+        return config_as_yaml(source.pasted, "a llama-server command line")
     name, margin = words[0] if words else config, None
     if not words and name not in recipes():
         name, margin = _suitable_recipe(config)

@@ -15,7 +15,8 @@ Config = Annotated[
 Flags = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[-- FLAGS...]", help="A llama-server command line, in place of a config."
+        metavar="[FILE.gguf | hf:REPO:QUANT | -- FLAGS...]",
+        help="A model or a llama-server command line, in place of a config.",
     ),
 ]
 Url = Annotated[

@@ -14,19 +14,22 @@ def serve(
     """Run the gateway."""
     from llama_gateway.app import run_gateway
     from llama_gateway.cli.curl import curl_line
-    from llama_gateway.config.loading import ConfigSource
+    from llama_gateway.cli.sources import choose_config
     from llama_gateway.config.values import Address
     from llama_gateway.shaping.names import all_targets
     from llama_gateway.telemetry.logs import configure_logging
 
-    source = ConfigSource.choose(config, flags or (), listen)
+    source = choose_config(config, flags or (), listen)
     settings = source.load()
     configure_logging(settings.log_format)
 
-    def greet(address: Address) -> None:
+    def greet(addresses: list[Address]) -> None:
+        address, *others = addresses
         key = "$LLAMA_GATEWAY_API_KEY" if settings.api_keys else None
         print(f"llama-gateway is listening on {address.url} (API: {address.url}/v1)")
-        print(f"Config: {source.file or 'pasted flags'}")
+        for other in others:
+            print(f"Ollama's API: {other.url}")
+        print(f"Config: {source.file or 'the command line'}")
         print(f"Models: {', '.join(target.name for target in all_targets(settings))}")
         if chat := settings.default_model():
             print("Try it; the request waits while the model loads:")

@@ -36,6 +36,8 @@ def status(
     for download in report["downloads"]:
         done, total = download["bytes"] / 1e9, (download["total"] or 0) / 1e9
         print(f"\nDownloading {download['name']}: {done:.2f} of {total:.2f} GB")
+        if download["model"]:
+            print(f"To cancel it: llama-gateway models unload {download['model']}")
     today, saved = report["today"], duration_text(report["today"]["seconds_saved"])
     print(
         f"\nToday: {today['requests']:,} requests. The cache saved {saved} of reading, and "

@@ -31,16 +31,7 @@ class Document:
 
     @classmethod
     def read(cls, path: Path) -> "Document":
-        try:
-            raw = path.read_bytes()
-        except OSError as error:
-            raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-        encoding = _encoding_of(raw)
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError as error:
-            line = raw.count(b"\n", 0, error.start) + 1
-            raise ConfigError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None
+        text, encoding = read_text(path)
         return cls(path, text, encoding, parse_mapping(text, str(path)))
 
     def values(self) -> dict[str, Any]:
@@ -59,6 +50,20 @@ class Document:
             line = (node.lc.data or {}).get(key, [line])[0]  # A merged key has no line here.
             node = node[key]
         return f"{self.path}:{line + 1}"
+
+
+def read_text(path: Path) -> tuple[str, str]:
+    """With its encoding."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    encoding = _encoding_of(raw)
+    try:
+        return raw.decode(encoding), encoding
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}:{line}: this is not UTF-8; save the file as UTF-8") from None
 
 
 def _encoding_of(raw: bytes) -> str:

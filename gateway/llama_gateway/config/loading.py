@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from llama_gateway.config.document import Document
+from llama_gateway.config.imports.kinds import refuse_foreign
 from llama_gateway.config.layers import VARIABLE_PREFIX, layer, merge_layers
 from llama_gateway.config.pasted import parse_pasted
 from llama_gateway.config.recipes import STARTER, recipes
@@ -57,8 +58,11 @@ class ConfigSource:
             os.environ["HF_TOKEN"] = pasted.hub_token  # Where the hub's client looks for it.
         return cls(pasted=pasted.keys, listen=listen)
 
-    def load(self) -> Settings:
-        document = Document.read(self.file) if self.file else None
+    def load(self, document: Document | None = None) -> Settings:
+        """`document` is an edit of the file that is not written yet."""
+        if self.file and not document:
+            refuse_foreign(self.file)
+            document = Document.read(self.file)
         flags = layer(self.pasted, "Pasted flags")
         flags |= layer({"listen": self.listen}, "--listen") if self.listen else {}
         keys, origins = merge_layers(flags, document.values() if document else {})

@@ -24,7 +24,7 @@ from pydantic import (
 from llama_gateway.config import values as v
 from llama_gateway.config.flags import Flag, parse_command
 from llama_gateway.config.keyed_flags import lift_flags
-from llama_gateway.config.source import Source
+from llama_gateway.config.source import HubFile, Source
 from llama_gateway.state import APP_NAME
 
 BUILT_IN_MODES = ("instruct", "thinking", "coding")
@@ -169,7 +169,9 @@ class ModelSettings(Section):
     mmproj: Source | None = Field(None, description="The vision projector")
     engine: v.Program | None = Field(None, description="A build for this model alone")
     kind: Kind = "chat"
-    context: v.Count | None = Field(None, description="Tokens per slot; 0 is the trained length")
+    context: v.CountOrAuto | None = Field(
+        None, description="Tokens per slot; 0 is the trained length"
+    )
     slots: v.Positive = 1
     mtp: Annotated[
         int | Literal["auto", "off"],
@@ -204,6 +206,10 @@ class ModelSettings(Section):
         return data
 
     @property
+    def sources(self) -> set[Path | HubFile]:
+        return {self.model, self.mmproj or self.model}
+
+    @property
     def mode_names(self) -> list[str]:
         return list(dict.fromkeys([*BUILT_IN_MODES, *self.modes])) if self.kind == "chat" else []
 
@@ -236,6 +242,7 @@ class Limits(Section):
 class Settings(Section):
     version: Annotated[Literal[1], BeforeValidator(v.parse_count)] = 1
     listen: v.Listen = v.Address("127.0.0.1", 8080)
+    ollama_listen: v.ListenOrOff = Field(None, description="A second address, for Ollama's API")
     api_keys: v.Words = Field((), repr=False)
     admin_keys: v.Words = Field((), repr=False)
     allow_unauthenticated: bool = False
@@ -246,7 +253,7 @@ class Settings(Section):
     state_dir: v.LocalPath = Field(
         default_factory=lambda: platformdirs.user_state_path(APP_NAME, appauthor=False)
     )
-    max_loaded: v.Positive = 1
+    max_loaded: v.PositiveOrAuto = 1
     unknown_model: Literal["default", "error"] = "default"
     image_urls: Annotated[
         Literal["public", "any", "off"], BeforeValidator(lambda x: "off" if v.is_off(x) else x)
@@ -268,6 +275,10 @@ class Settings(Section):
     def folder(self) -> Path:
         """Where relative paths start from, those in `args` too."""
         return self._folder
+
+    @property
+    def sources(self) -> set[Path | HubFile]:
+        return {source for model in self.models.values() for source in model.sources}
 
     def engine_of(self, name: str) -> Path | None:
         return self.models[name].engine or self.engine
@@ -293,7 +304,7 @@ class Settings(Section):
         self._origin = (info.context or {}).get("origin", lambda _: "Settings")
         for name, alias in self.aliases.items():
             self._check_alias(name, alias)
-        if not (self.listen.is_loopback or self.api_keys or self.allow_unauthenticated):
+        if self.exposes(self.listen):
             raise KeyProblem(
                 f"{self.listen} is open to other machines, and no key is set. Either set a key "
                 "(`api_keys`, LLAMA_GATEWAY_API_KEYS, or --api-key among pasted flags), or stay "
@@ -302,7 +313,13 @@ class Settings(Section):
                 "and list this machine's names in `allowed_hosts`",
                 "listen",
             )
+        if self.ollama_listen and self.exposes(self.ollama_listen):
+            problem = "is open to other machines. Set `api_keys`, or use 127.0.0.1"
+            raise KeyProblem(f"{self.ollama_listen} {problem}", "ollama_listen")
         return self
+
+    def exposes(self, address: v.Address) -> bool:
+        return not (address.is_loopback or self.api_keys or self.allow_unauthenticated)
 
     def _check_alias(self, name: str, alias: Alias) -> None:
         if name in self.models:

@@ -11,7 +11,9 @@ from llama_gateway.config.values import folder_of, resolve_path
 
 _HUB = re.compile(
     r"(?:hf:|https://huggingface\.co/)(?P<repo>\w[\w.-]*/\w[\w.-]*)"
-    r"(?::(?P<quant>[\w.-]+)|/(?:(?:blob|resolve)/main/)?(?P<file>[^?]+\.gguf)(?:\?.*)?)?"
+    r"(?:(?:@|/blob/|/resolve/)(?P<revision>\w[\w.-]*))?"
+    r"(?::(?P<quant>[\w.-]+)(?:@(?P<late_revision>\w[\w.-]*))?"
+    r"|/(?P<file>[^?]+\.gguf)(?:\?.*)?)?"
 )
 
 
@@ -20,10 +22,18 @@ class HubFile:
     repo: str
     quant: str | None = None
     file: str | None = None
+    revision: str | None = None
 
     def __str__(self) -> str:
         choice = f"/{self.file}" if self.file else f":{self.quant}" if self.quant else ""
-        return f"hf:{self.repo}{choice}"
+        return f"hf:{self.repo}{f'@{self.revision}' if self.revision else ''}{choice}"
+
+
+def is_source(word: str) -> bool:
+    """Whether a word on a command line names a model."""
+    if word.startswith(("hf:", "https://")):
+        return True
+    return word.lower().endswith(".gguf") and not re.search(r"(^|\s)-", word)
 
 
 def parse_source(value: object, folder: Path) -> Path | HubFile:
@@ -32,7 +42,9 @@ def parse_source(value: object, folder: Path) -> Path | HubFile:
     match = _HUB.fullmatch(value.strip())
     if not match or ".." in (match["file"] or "").split("/"):
         raise ValueError("write a path, hf:OWNER/REPO:QUANT or hf:OWNER/REPO/FILE.gguf")
-    return HubFile(**match.groupdict())
+    revision = match["revision"] or match["late_revision"]
+    revision = None if revision == "main" else revision
+    return HubFile(match["repo"], match["quant"], match["file"], revision)
 
 
 def _source(value: object, info: ValidationInfo) -> Path | HubFile:

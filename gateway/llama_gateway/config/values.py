@@ -8,7 +8,14 @@ import shutil
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, PlainValidator, ValidationInfo, WithJsonSchema
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    TypeAdapter,
+    ValidationInfo,
+    WithJsonSchema,
+)
 
 MIB = 1024**2
 GIB = 1024**3
@@ -110,6 +117,11 @@ def _size_or_auto(value: object) -> int | str:
     return size
 
 
+def _or_auto(kind: Any) -> PlainValidator:
+    check = TypeAdapter(kind).validate_python
+    return PlainValidator(lambda x: "auto" if str(x).strip().lower() == "auto" else check(x))
+
+
 def _url_or_off(value: object) -> object:
     if is_off(value):
         return ""
@@ -149,6 +161,10 @@ def parse_address(value: object) -> Address:
     return Address((match[1] or match[2] or "127.0.0.1").lower(), int(match[3]))
 
 
+def _address_or_off(value: object) -> Address | None:
+    return None if is_off(value) else parse_address(value)
+
+
 def _path(value: object, info: ValidationInfo) -> Path:
     return resolve_path(value, folder_of(info))
 
@@ -158,6 +174,8 @@ Timeout = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds), _NUMBER_
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(parse_count), _NUMBER_OR_TEXT]
 Positive = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(parse_count), _NUMBER_OR_TEXT]
 Size = Annotated[int, Field(gt=0), BeforeValidator(parse_bytes), _NUMBER_OR_TEXT]
+CountOrAuto = Annotated[int | Literal["auto"], _or_auto(Count), _NUMBER_OR_TEXT]
+PositiveOrAuto = Annotated[int | Literal["auto"], _or_auto(Positive), _NUMBER_OR_TEXT]
 SizeOrAuto = Annotated[int | Literal["auto"], PlainValidator(_size_or_auto), _NUMBER_OR_TEXT]
 LocalPath = Annotated[Path, BeforeValidator(_path)]
 Program = Annotated[Path, BeforeValidator(_program)]
@@ -171,4 +189,9 @@ Words = Annotated[
     tuple[str, ...],
     BeforeValidator(as_list),
     WithJsonSchema({"type": ["string", "array"], "items": {"type": "string"}}),
+]
+ListenOrOff = Annotated[
+    Address | None,
+    PlainValidator(_address_or_off),
+    WithJsonSchema({"type": ["string", "integer", "boolean"]}),
 ]

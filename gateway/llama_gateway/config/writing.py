@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from llama_gateway.errors import ConfigError
 from llama_gateway.state import write_atomically
 
 _HEADING = """\
-# Written by `llama-gateway init` from a llama-server command line.
+# Written by `llama-gateway init` from {origin}.
 # `llama-gateway check` shows the final command line, and the reason for each change to it.
 """
 _REMARKS = {
@@ -28,17 +28,18 @@ _REMARKS = {
 }
 
 
-def pasted_as_yaml(keys: Mapping[str, Any]) -> str:
+def config_as_yaml(keys: Mapping[str, Any], origin: str, notes: Sequence[str] = ()) -> str:
     models = {name: _readable(model) for name, model in keys["models"].items()}
     yaml, text = YAML(), io.StringIO()
     yaml.width = 4096
     yaml.dump({"version": 1, **keys, "models": models}, text)
     remarked = re.compile(rf"^    ({'|'.join(_REMARKS)}): .*", re.MULTILINE)
-    return _HEADING + remarked.sub(lambda m: f"{m[0]}  # {_REMARKS[m[1]]}", text.getvalue())
+    heading = _HEADING.format(origin=origin) + "".join(f"# {repr(note)[1:-1]}\n" for note in notes)
+    return heading + remarked.sub(lambda m: f"{m[0]}  # {_REMARKS[m[1]]}", text.getvalue())
 
 
 def _readable(model: dict[str, Any]) -> dict[str, Any]:
-    args = " ".join(map(str, parse_command(model["args"])[0]))
+    args = " ".join(map(str, parse_command(model.get("args", ()))[0]))
     keys = {key: value for key, value in model.items() if key != "args"}
     numbers = {key: int(v) for key, v in keys.items() if isinstance(v, str) and v.isdecimal()}
     return {"model": keys["model"], **keys, **numbers} | ({"args": args} if args else {})
@@ -55,19 +56,23 @@ def rewrite_model(path: Path, name: str, keys: Mapping[str, Any], flags: Mapping
     for flag, value in (_flags_for(keys, args) | dict(flags)).items():
         args = _with_flag(args, flag, value)
     model.update({**keys, **({"args": args} if args != before else {})})
-    text = _dump(document)
+    text = dump(document)
     try:
         lift_flags(
             plain(next(m for k, m in parse_mapping(text, "")["models"].items() if str(k) == name))
         )
         backups = (path.with_name(f"{path.name}.bak{n or ''}") for n in count())
         write_atomically(backup := next(b for b in backups if not b.exists()), path.read_bytes())
-        mode = path.stat().st_mode
-        write_atomically(path.resolve(), text.encode(document.encoding))
-        path.chmod(mode)
+        replace_text(document, text)
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot rewrite {path} ({error}). Set the values by hand.") from None
     return backup
+
+
+def replace_text(document: Document, text: str) -> None:
+    mode = document.path.stat().st_mode
+    write_atomically(document.path.resolve(), text.encode(document.encoding))
+    document.path.chmod(mode)
 
 
 def _flags_for(keys: Mapping[str, Any], args: Any) -> dict[str, Any]:
@@ -103,7 +108,7 @@ def _with_flag(args: Any, name: str, value: object) -> Any:
     return edited
 
 
-def _dump(document: Document) -> str:
+def dump(document: Document) -> str:
     """With the file's own indentation and line ends."""
     yaml, text = YAML(), io.StringIO()
     yaml.width = 4096

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from llama_gateway.dialects.errors import openai_error
-from llama_gateway.dialects.wire import Json, named_event
+from llama_gateway.dialects.wire import KEEP_ALIVE, Json, json_line, named_event
 from llama_gateway.errors import ApiError
 
 
@@ -25,6 +25,9 @@ class Form(StrEnum):
 
 class Writer(ABC):
     """Turns the engine's chunks into one client's reply."""
+
+    media_type = b"text/event-stream"
+    comment = KEEP_ALIVE
 
     def __init__(self, request: Json, model: str) -> None:
         self.request = request
@@ -65,4 +68,6 @@ class Dialect:
     def error_event(self, error: ApiError) -> bytes:
         """The one shape that every SDK raises on."""
         body = self.error(error)
+        if self.writer.media_type != Writer.media_type:
+            return json_line(body)
         return named_event("error", {**body, **{k: body["error"][k] for k in ("code", "message")}})

@@ -51,3 +51,7 @@ def anthropic_error(error: ApiError) -> Json:
             f"prompt is too long: {error.tokens} tokens > {error.limit} maximum. {error}"
         )
     return {"type": "error", "error": fields}
+
+
+def ollama_error(error: ApiError) -> Json:
+    return {"error": str(error)}

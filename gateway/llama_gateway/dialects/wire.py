@@ -20,6 +20,10 @@ def data_event(payload: Json) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(payload)
 
 
+def json_line(payload: Json) -> bytes:
+    return orjson.dumps(payload, option=orjson.OPT_APPEND_NEWLINE)
+
+
 def named_event(name: str, payload: Json) -> bytes:
     return b"event: %b\n%b" % (name.encode(), data_event({"type": name, **payload}))
 

@@ -10,7 +10,7 @@ from llama_gateway.catalog.header import Header
 from llama_gateway.catalog.profile import Profile
 from llama_gateway.config.model_config import ModelConfig
 from llama_gateway.engine.host import Host
-from llama_gateway.errors import GatewayError, SetupError
+from llama_gateway.errors import DownloadCancelled, GatewayError, SetupError
 from llama_gateway.launch.recovery import RETRY_DELAYS
 from llama_gateway.tasks import Background, Changes
 
@@ -50,7 +50,7 @@ class ModelFiles:
         self._wanted.announce()
         await self._attempts.next()
         if not self._known:
-            raise SetupError(self.error)
+            raise SetupError(self.error or "Its download was cancelled. Ask again to resume it.")
         return self._known
 
     async def found(self) -> None:
@@ -74,6 +74,9 @@ class ModelFiles:
         try:
             self._known = await self._resolve(download=True)
             self.header, self.error = self._known.header, None
+        except DownloadCancelled as cancellation:
+            self.error = None
+            log.info("%s It resumes when %s is next wanted.", cancellation, config.name)
         except Exception as error:
             self.error = f"{config.settings.locate('models', config.name, 'model')}: {error}"
             is_foreseen = isinstance(error, GatewayError)

@@ -166,6 +166,21 @@ def host_bytes(need: Estimate, header: Header, hardware: Hardware, flags: Sequen
     return max(need.total - usable_vram(hardware, flags), experts)
 
 
+def suits(
+    context: int, header: Header, flags: Sequence[Flag], slots: int, hardware: Hardware
+) -> bool:
+    """Whether the model fits, and its KV cache leaves most of the fast memory to the weights."""
+    need = estimate(header, flags, context=context, slots=slots, draft=0, projector=0)
+    fast = usable_vram(hardware, flags) or hardware.ram // 2
+    return need.kv <= fast // 3 and host_bytes(need, header, hardware, flags) <= usable_ram(
+        hardware.ram
+    )
+
+
+def usable_ram(ram: int) -> int:
+    return ram - min(_SYSTEM_RESERVE, ram // 4)
+
+
 def size_cache_ram(host: int, hardware: Hardware) -> int:
     """MiB for the prompt cache: half of what is left, so that files still have a page cache."""
     least, most = _CACHE_RAM_RANGE

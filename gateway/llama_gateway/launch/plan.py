@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llama_gateway.catalog.header import Header
-from llama_gateway.catalog.profile import Profile
+from llama_gateway.catalog.profile import DRAFT_MODEL, Profile
 from llama_gateway.config.flags import Flag, find, flatten, number_of, value_of, without
 from llama_gateway.config.keyed_flags import MTP_TYPES, is_unified
 from llama_gateway.config.settings import ModelSettings
@@ -16,6 +16,7 @@ from llama_gateway.launch.learned import Learned
 from llama_gateway.launch.translation import translate
 
 DEFAULT_CONTEXT = 32768
+_AUTO_CONTEXTS = (131072, 65536, 32768, 16384, 8192, 4096)
 AUTO_DRAFT = 2
 MANUAL_PLACEMENT = ("--n-cpu-moe", "--cpu-moe", "--override-tensor")
 _DRAFT_FLAGS = ("--spec-draft-n-min", "--spec-draft-p-min")
@@ -82,7 +83,8 @@ class Plan:
 def served_context(model: ModelSettings, header: Header | None) -> int:
     trained = header.trained_context if header else 0
     cap = max(number_of(model.args, "--kv-unified-per-slot", 0), 0)
-    wanted = cap or DEFAULT_CONTEXT if model.context is None else model.context or trained
+    asked = _AUTO_CONTEXTS[0] if model.context == "auto" else model.context
+    wanted = cap or DEFAULT_CONTEXT if asked is None else asked or trained
     if find(model.args, "--ctx-size"):
         total = number_of(model.args, "--ctx-size", 0) or trained
         wanted = total if is_unified(model.args) else total // model.slots
@@ -105,7 +107,7 @@ def plan_launch(
     model: ModelSettings, profile: Profile, binary: Binary, hardware: Hardware, learned: Learned
 ) -> Plan:
     planner = _Planner(model, profile, binary, learned)
-    context = planner.choose_context()
+    context = planner.choose_context(hardware)
     placement = planner.place_layers()
     draft = planner.choose_drafting()
     planner.add_kind(context)
@@ -137,7 +139,7 @@ class _Planner:
         self, model: ModelSettings, profile: Profile, binary: Binary, learned: Learned
     ) -> None:
         self._model, self._header = model, profile.header
-        self._binary, self._learned = binary, learned
+        self._binary, self._learned, self._draft_file = binary, learned, profile.draft_file
         self._margins = base_margins(model, profile, binary)
         self.flags = list(model.args)
         self.notes = [*profile.notes, *(f"Remembered: {step}" for step in learned.steps)]
@@ -148,9 +150,15 @@ class _Planner:
         if learned.expert_cache is not None:
             self._replace("--moe-cache-mib", learned.expert_cache)
 
-    def choose_context(self) -> int:
+    def choose_context(self, hardware: Hardware) -> int:
         context = served_context(self._model, self._header)
-        if context < (self._model.context or 0):
+        if self._model.context == "auto":
+            if self._header:
+                choices = [min(choice, context) for choice in _AUTO_CONTEXTS]
+                sizes = (self._header, self.flags, self._model.slots, hardware)
+                context = next((c for c in choices if memory.suits(c, *sizes)), choices[-1])
+                self.notes.append(f"A context of {context} suits this machine's memory.")
+        elif context < (self._model.context or 0):
             self.notes.append(f"The context is {context}, the length the model was trained for.")
         return self._learned.context or context
 
@@ -197,7 +205,8 @@ class _Planner:
         if wanted == "off" or self._model.kind != "chat" or self._learned.mtp_off:
             return 0
         spelling = next((t for t in MTP_TYPES if self._binary.mentions("--spec-type", t)), None)
-        has_head = not self._header or self._header.mtp_blocks
+        is_apart = self._draft_file or find(self.flags, *DRAFT_MODEL)
+        has_head = not self._header or self._header.mtp_blocks or is_apart
         if not spelling or not has_head:
             lacks = "This build has no MTP" if has_head else "The file has no MTP head"
             self.notes.append(f"{lacks}, so the model serves without drafting.")
@@ -207,6 +216,8 @@ class _Planner:
         others = value_of(self.flags, "--spec-type")
         self._replace("--spec-type", f"{others},{spelling}" if others else spelling)
         self._replace("--spec-draft-n-max", length)
+        if self._draft_file:
+            self._default("--model-draft", self._draft_file)
         self.notes.append(f"MTP drafts up to {length} tokens, as `--spec-type {spelling}`.")
         if self._model.slots > 1 and not self._binary.can.rolls_back_soundly:
             reason = "with MTP, this build aborts when it is full; each slot gets its own context"

@@ -1,19 +1,20 @@
 """Carries out the scheduler's decisions."""
 
 import asyncio
-from collections.abc import Callable
 
 from llama_gateway.engine.states import State
 from llama_gateway.pool.model import Model
 from llama_gateway.pool.registry import Registry
+from llama_gateway.pool.sizing import Sizer
+from llama_gateway.scheduling.capacity import Memory
 from llama_gateway.scheduling.scheduler import Grant, Load, Pause, Scheduler
 from llama_gateway.tasks import now
 
 
 class Dispatcher:
-    def __init__(self, models: Registry, max_loaded: Callable[[], int]) -> None:
-        self.scheduler = Scheduler(models.scheduled, max_loaded)
-        self._models = models
+    def __init__(self, models: Registry, sizer: Sizer) -> None:
+        self.scheduler = Scheduler(models.scheduled, sizer.limit)
+        self._models, self._sizer = models, sizer
         self._timer: asyncio.TimerHandle | None = None
         self._is_due = self._is_deciding = self._is_closed = False
 
@@ -30,6 +31,7 @@ class Dispatcher:
         finally:
             self._is_deciding = False
         self._models.drop_finished()
+        self._sizer.size_the_unknown(self._sized)
         if self._timer:
             self._timer.cancel()
         delay = self.scheduler.next_check(now())
@@ -45,6 +47,10 @@ class Dispatcher:
 
     def close(self) -> None:
         self._is_closed = True
+
+    def _sized(self, model: Model, footprint: Memory) -> None:
+        self.scheduler.sized(model.scheduled, footprint)
+        self.decide()
 
     def _carry_out(self) -> None:
         for decision in self.scheduler.decide(now()):

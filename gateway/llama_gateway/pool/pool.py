@@ -9,6 +9,7 @@ from llama_gateway.cache.conversations import Conversations
 from llama_gateway.cache.keeper import Surroundings
 from llama_gateway.cache.store import Store
 from llama_gateway.cache.thread_tools import ThreadTools
+from llama_gateway.catalog.progress import Progress
 from llama_gateway.config.settings import Settings
 from llama_gateway.engine.host import Host
 from llama_gateway.errors import Unavailable
@@ -18,6 +19,7 @@ from llama_gateway.pool.dispatcher import Dispatcher
 from llama_gateway.pool.lease import Lease, Terms
 from llama_gateway.pool.model import Model
 from llama_gateway.pool.registry import Registry
+from llama_gateway.pool.sizing import Sizer
 from llama_gateway.scheduling.queue import BACKGROUND, PRIORITIES
 from llama_gateway.tasks import Background
 from llama_gateway.telemetry.journal import Journal
@@ -42,7 +44,9 @@ class Pool:
         self._around = Surroundings(
             self.store, host, background, metrics, self.conversations, self._is_urgent_waiting
         )
-        self._dispatcher = Dispatcher(self.models, lambda: self.settings.max_loaded)
+        self._dispatcher = Dispatcher(
+            self.models, Sizer(self.models, lambda: self.settings, host, background)
+        )
         self._scheduler = self._dispatcher.scheduler
         self._configure()
 
@@ -80,16 +84,23 @@ class Pool:
             await lease.acquire(0)
 
     async def unload(self, name: str) -> None:
-        """Running requests finish first. Those that wait will load it again."""
+        """Running requests finish first, and those that wait load it again. A download ends."""
         self._was_unloaded |= name == self.settings.main_model
         problem = f"{name} was unloaded before it was ready."
         for model in self.models.named(name):
             self._end_loads(model, Unavailable(problem, code="model_not_ready"))
             self._scheduler.unload_requested(model.scheduled)
+            Progress.cancel(model.keys.sources)
         in_memory = self.models.in_memory(name)
         self._dispatcher.decide()
         if in_memory.scheduled.must_unload:
             await in_memory.supervisor.next_stop()
+
+    def keep_alive(self, name: str, seconds: float | None) -> None:
+        """A client's own `idle_unload`, which a pinned model ignores."""
+        if name in self.settings.models and not (model := self.models[name]).keys.pinned:
+            self._scheduler.kept_alive(model.scheduled, seconds)
+            self._dispatcher.decide()
 
     @asynccontextmanager
     async def vacated(self) -> AsyncIterator[Host]:
@@ -109,8 +120,10 @@ class Pool:
     def reconfigure(self, settings: Settings) -> None:
         """A changed launch restarts under its queue. Only other weights make another model."""
         main_before, was_wanted = self.settings.main_model, set()
+        Progress.cancel(self.settings.sources - settings.sources)
         self.settings = settings
         for model in self.models:
+            self._scheduler.sized(model.scheduled, None)
             model.cache.follow(settings)
             if model.scheduled.retired:
                 continue

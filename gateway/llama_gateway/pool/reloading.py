@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from llama_gateway.config.loading import ConfigSource
 from llama_gateway.config.settings import Settings
-from llama_gateway.errors import GatewayError
+from llama_gateway.errors import ConfigError, GatewayError
 from llama_gateway.launch.builds.store import chosen_name, with_chosen_engine
 from llama_gateway.launch.preparation import check_flags
 from llama_gateway.launch.vetting import check_changed_models
@@ -79,6 +79,11 @@ class Reloader:
             # Checked again for the address that stays open, which may need its keys.
             settings = replace(self._source, listen=str(running.listen)).load()
             settings = settings.model_copy(update={"state_dir": running.state_dir})
+        if settings.ollama_listen != (kept := running.ollama_listen):
+            log.warning("`ollama_listen` changes only when the gateway restarts.")
+            if kept and settings.exposes(kept):
+                raise ConfigError(f"{kept} stays open until a restart, so it needs its `api_keys`.")
+            settings = settings.model_copy(update={"ollama_listen": kept})
         settings = with_chosen_engine(settings)
         check_flags(settings)
         check_changed_models(running, settings)

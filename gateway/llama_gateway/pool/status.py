@@ -66,7 +66,7 @@ class Monitor:
             },
             "models": {name: self._model_status(name) for name in self._names()},
             "requests": list(map(self._request_status, recorder.in_flight)),
-            "downloads": Progress.under_way(),
+            "downloads": list(map(self._download_status, Progress.under_way())),
             "today": recorder.journal.today(),
             "journal_error": recorder.journal.problem,
         }
@@ -146,6 +146,11 @@ class Monitor:
             sum(model.queued for model in namesakes),
             sum(model.running for model in namesakes),
         )
+
+    def _download_status(self, download: Json) -> Json:
+        models = self._pool.settings.models.items()
+        wanting = (name for name, keys in models if download["source"] in map(str, keys.sources))
+        return download | {"model": next(wanting, None)}
 
     def _request_status(self, record: RequestRecord) -> Json:
         namesakes = self._pool.models.named(record.model)

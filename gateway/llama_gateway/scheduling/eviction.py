@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from llama_gateway.scheduling.capacity import EVERYTHING, Memory, beside, fewest_to_evict
 from llama_gateway.scheduling.model import ScheduledModel
 from llama_gateway.scheduling.queue import BACKGROUND
 
@@ -11,25 +12,50 @@ LINGER = 0.5
 PATIENCE = 20
 
 
-def has_room(wanted: ScheduledModel, models: Sequence[ScheduledModel], max_loaded: int) -> bool:
+Limit = int | Memory
+"""A count of swappable models, or the memory for all models."""
+
+
+def has_room(wanted: ScheduledModel, models: Sequence[ScheduledModel], limit: Limit) -> bool:
     present = [model for model in models if not model.is_absent]
     if any(model.name == wanted.name for model in present):
         return False  # A reload has left two with this name, and they take turns.
-    return not wanted.swappable or sum(model.swappable for model in present) < max_loaded
+    if isinstance(limit, Memory):
+        return not _in_the_way(wanted, present, limit)
+    return not wanted.swappable or sum(model.swappable for model in present) < limit
 
 
 def choose_victim(
-    wanted: ScheduledModel | None, models: Sequence[ScheduledModel], max_loaded: int, now: float
+    wanted: ScheduledModel | None, models: Sequence[ScheduledModel], limit: Limit, now: float
 ) -> ScheduledModel | None:
     """The model that should leave now: for `wanted`, or because `max_loaded` was lowered."""
     residents = [model for model in models if model.is_resident]
     rivals = [model for model in residents if wanted and model.name == wanted.name]
-    if not rivals:
+    if not rivals and isinstance(limit, Memory):
+        rivals = _in_the_way(wanted, residents, limit) if wanted else []
+    elif not rivals and isinstance(limit, int):
         rivals = [model for model in residents if model.swappable]
-        if len(rivals) + bool(wanted and wanted.swappable) <= max_loaded:
-            return None
-    victim = min(rivals, key=lambda model: (not model.is_idle, model.last_grant))
-    return victim if not wanted or _gives_way(victim, wanted, now) else None
+        rivals = rivals if len(rivals) + bool(wanted and wanted.swappable) > limit else []
+    victim = min(rivals, key=_recency, default=None)
+    return victim if victim and (not wanted or _gives_way(victim, wanted, now)) else None
+
+
+def _recency(model: ScheduledModel) -> tuple[bool, float]:
+    return not model.is_idle, model.last_grant
+
+
+def _in_the_way(
+    wanted: ScheduledModel, present: Sequence[ScheduledModel], capacity: Memory
+) -> list[ScheduledModel]:
+    if not wanted.swappable:
+        return []
+    rivals = sorted((model for model in present if model.swappable), key=_recency)
+    room = beside([_size(model) for model in present if not model.swappable], capacity)
+    return [rivals[i] for i in fewest_to_evict(_size(wanted), list(map(_size, rivals)), room)]
+
+
+def _size(model: ScheduledModel) -> Memory:
+    return model.footprint or EVERYTHING
 
 
 def _gives_way(victim: ScheduledModel, wanted: ScheduledModel, now: float) -> bool:

@@ -1,9 +1,11 @@
 """A model, as the scheduler sees it. Only the scheduler writes to it."""
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
+from llama_gateway.scheduling.capacity import Memory
 from llama_gateway.scheduling.queue import SlotQueue
 
 
@@ -34,6 +36,9 @@ class ScheduledModel:
     queue: SlotQueue = field(default_factory=SlotQueue)
     swappable: bool = True
     idle_unload: float | None = None
+    keep_alive: float | None = None
+    """A client's wish, which stands for `idle_unload` until the model leaves."""
+    footprint: Memory | None = None
     residency: Residency = Residency.ABSENT
     must_unload: bool = False
     retired: bool = False
@@ -44,6 +49,11 @@ class ScheduledModel:
     last_grant: float = 0
     last_priority: int = 0
     idle_since: float = 0
+
+    @property
+    def idle_limit(self) -> float | None:
+        limit = self.idle_unload if self.keep_alive is None else self.keep_alive
+        return None if limit == math.inf else limit
 
     @property
     def is_resident(self) -> bool:

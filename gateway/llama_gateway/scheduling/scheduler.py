@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from llama_gateway.scheduling.eviction import choose_victim, has_room
+from llama_gateway.scheduling.capacity import Memory
+from llama_gateway.scheduling.eviction import Limit, choose_victim, has_room
 from llama_gateway.scheduling.model import Residency, ScheduledModel
 from llama_gateway.scheduling.queue import SlotRequest
 
@@ -33,7 +34,7 @@ class Scheduler:
     """Report an event, then call `decide` and carry out what it gives."""
 
     def __init__(
-        self, models: Callable[[], Sequence[ScheduledModel]], max_loaded: Callable[[], int]
+        self, models: Callable[[], Sequence[ScheduledModel]], max_loaded: Callable[[], Limit]
     ) -> None:
         self._models, self._max_loaded = models, max_loaded
         self._is_suspended = False
@@ -63,6 +64,12 @@ class Scheduler:
     ) -> None:
         model.swappable, model.idle_unload = swappable, idle_unload
 
+    def sized(self, model: ScheduledModel, footprint: Memory | None) -> None:
+        model.footprint = footprint
+
+    def kept_alive(self, model: ScheduledModel, seconds: float | None) -> None:
+        model.keep_alive = None if model.is_absent else seconds
+
     def retired(self, model: ScheduledModel) -> None:
         model.retired = True
 
@@ -71,6 +78,7 @@ class Scheduler:
 
     def unloaded(self, model: ScheduledModel) -> None:
         model.residency, model.must_unload, model.ready_since = Residency.ABSENT, False, None
+        model.keep_alive = model.footprint = None
 
     def decide(self, now: float) -> list[Decision]:
         models, max_loaded = self._models(), self._max_loaded()
@@ -97,22 +105,28 @@ class Scheduler:
             return _RECHECK
         return min(
             (
-                max(model.idle_since + model.idle_unload - now, _RECHECK)
+                max(model.idle_since + model.idle_limit - now, _RECHECK)
                 for model in models
-                if model.idle_unload and model.is_idle and model.engine.ready_slots
+                if model.idle_limit is not None and model.is_idle and model.engine.ready_slots
             ),
             default=None,
         )
 
 
 def _load_what_fits(
-    models: Sequence[ScheduledModel], max_loaded: int, now: float
+    models: Sequence[ScheduledModel], max_loaded: Limit, now: float
 ) -> tuple[list[Load], ScheduledModel | None]:
     """Also gives the first model that is wanted and has no room."""
     wanted = [model for model in models if model.is_absent and model.queue.waiting]
     wanted.sort(key=lambda m: (not m.has_claim, min(r.rank(now) for r in m.queue.waiting)))
-    loads, kept_out = [], None
+    loads: list[Load] = []
+    kept_out: ScheduledModel | None = None
+    if by_memory := isinstance(max_loaded, Memory):
+        sizes = (model.footprint for model in models if not model.is_absent)
+        wanted = [model for model in wanted if model.footprint] if all(sizes) else []
     for model in wanted:
+        if by_memory and kept_out and kept_out.has_claim and model.swappable:
+            continue  # It would take the room that is being made.
         if has_room(model, models, max_loaded):
             model.residency, model.has_claim = Residency.RESIDENT, False
             loads.append(Load(model))
@@ -126,7 +140,7 @@ def _should_leave(model: ScheduledModel, now: float) -> bool:
         return True
     if not model.is_idle:
         return False
-    expired = model.idle_unload and now - model.idle_since >= model.idle_unload
+    expired = model.idle_limit is not None and now - model.idle_since >= model.idle_limit
     return model.retired or bool(expired and model.ready_since and model.engine.ready_slots)
 
 

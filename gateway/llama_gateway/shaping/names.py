@@ -1,6 +1,6 @@
 """From the name in a request to a model, and perhaps a mode."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llama_gateway.config.pasted import MODEL_NAME
 from llama_gateway.config.settings import Alias, Kind, Settings
@@ -34,6 +34,10 @@ def find_target(name: str, settings: Settings) -> Target | None:
     if alias := settings.aliases.get(name):
         return Target(name, alias.model or settings.main_model, alias.mode, alias)
     model, _, mode = name.rpartition(":")
+    is_own_mode = model in settings.models and mode in settings.models[model].modes
+    if mode == "latest" and not is_own_mode:  # Ollama's clients add it.
+        target = None if model.endswith(":latest") else find_target(model, settings)
+        return target and replace(target, name=name)
     if model not in settings.models:
         return None
     if mode not in (modes := settings.models[model].mode_names):

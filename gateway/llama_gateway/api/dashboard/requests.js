@@ -43,9 +43,10 @@ function flying(r) {
   });
 }
 
-function downloading({ name, bytes, total }) {
+function downloading({ name, bytes, total, model }) {
   const figures = `${size(bytes)} of ${size(total)}`;
-  return row({ who: name, state: "downloading", figures, parts: [["loading", bytes / (total || 1), figures]] });
+  const detail = model ? `Unload ${model} to cancel this. It can be resumed.` : "";
+  return row({ who: name, detail, state: "downloading", figures, parts: [["loading", bytes / (total || 1), figures]] });
 }
 
 function ended(r) {

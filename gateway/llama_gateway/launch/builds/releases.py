@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
 from urllib.parse import quote
 
 import httpx
@@ -13,13 +12,12 @@ import tenacity
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from llama_gateway.catalog.progress import Progress
+from llama_gateway.catalog.transfer import BUSY, pause, transfer
 from llama_gateway.errors import ReleasesUnavailable, SetupError
 
 _POINTER = "nightly-tag.txt"
 _ANSWER_TIME = 4
-_SILENCE = 30
-_DOWNLOAD_TRIES = 6
-_BUSY = (403, 429, 500, 502, 503, 504)
+_BUSY = (403, *BUSY)
 
 
 class Asset(BaseModel, frozen=True):
@@ -43,14 +41,6 @@ class Release(BaseModel, frozen=True):
 
 def _is_busy(error: BaseException) -> bool:
     return isinstance(error, httpx.HTTPStatusError) and error.response.status_code in _BUSY
-
-
-def _pause(attempt: tenacity.RetryCallState) -> float:
-    error = attempt.outcome and attempt.outcome.exception()
-    stated = ""
-    if isinstance(error, httpx.HTTPStatusError):
-        stated = error.response.headers.get("retry-after", "")
-    return int(stated) if stated.isdecimal() else 0.25 * attempt.attempt_number
 
 
 class Releases:
@@ -82,16 +72,7 @@ class Releases:
             )
         with self._errors(None), target.open("w+b") as file:
             with Progress(desc=asset.name, total=asset.size) as bar:
-                tenacity.Retrying(
-                    retry=tenacity.retry_if_exception(_is_busy)
-                    | tenacity.retry_if_exception_type(httpx.TransportError),
-                    wait=_pause,
-                    stop=lambda attempt: (
-                        attempt.attempt_number == _DOWNLOAD_TRIES
-                        or attempt.upcoming_sleep > _SILENCE
-                    ),
-                    reraise=True,
-                )(_fetch_rest, asset, file, bar)
+                transfer(asset.browser_download_url, file, asset.size, bar, busy=_BUSY)
             file.seek(0)
             if hashlib.file_digest(file, kind).hexdigest() != expected.lower():
                 raise SetupError(f"{asset.name} does not match its digest. Try again later.")
@@ -115,7 +96,7 @@ class Releases:
 
     @tenacity.retry(
         retry=tenacity.retry_if_exception(_is_busy),
-        wait=_pause,
+        wait=pause,
         stop=tenacity.stop_before_delay(_ANSWER_TIME) | tenacity.stop_after_attempt(4),
         reraise=True,
     )
@@ -140,21 +121,3 @@ class Releases:
         except (ValidationError, ValueError):
             problem = f"{self._url} does not answer as GitHub's API does. Check `releases_url`."
             raise ReleasesUnavailable(problem) from None
-
-
-def _fetch_rest(asset: Asset, file: BinaryIO, bar: Any) -> None:
-    if 0 < asset.size <= file.tell():
-        return
-    headers = {"Range": f"bytes={file.tell()}-"} if file.tell() else {}
-    url = asset.browser_download_url
-    with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=_SILENCE) as got:
-        if got.raise_for_status().status_code != 206:
-            file.seek(0)
-            file.truncate()
-            bar.reset()
-        for piece in got.iter_bytes():
-            bar.update(file.write(piece))
-            if 0 < asset.size < file.tell():
-                return  # Its digest will fail.
-    if file.tell() < asset.size:
-        raise httpx.ReadError("cut short")

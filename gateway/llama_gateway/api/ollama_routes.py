@@ -1,0 +1,139 @@
+"""The routes of Ollama's API that describe models. Those that reach one are in `calls`."""
+
+import hashlib
+from datetime import UTC, datetime, timedelta
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse, PlainTextResponse
+
+from llama_gateway.api.bodies import read_body
+from llama_gateway.catalog.naming import quant_of
+from llama_gateway.dialects.fields import as_text
+from llama_gateway.dialects.wire import Json, parse_body
+from llama_gateway.errors import ApiError
+from llama_gateway.pool.model import Model
+from llama_gateway.pool.pool import Pool
+from llama_gateway.shaping.names import all_targets, find_target, unknown_name
+from llama_gateway.tasks import now
+
+# Clients choose features by it. This is the release whose client is tested.
+_API_VERSION = "0.24.0"
+_FOR_EVER = 100 * 365 * 86400
+_ADD = "Run `llama-gateway models add FILE.gguf`, or `llama-gateway models add hf:REPO:QUANT`."
+_REMEDIES = {
+    **dict.fromkeys(["pull", "create", "push", "blobs/{digest}"], _ADD),
+    "copy": "Add one of the `aliases` in the gateway's config, or run `llama-gateway models add`.",
+    "delete": "Run `llama-gateway models remove NAME`.",
+}
+
+
+def ollama_routes(pool: Pool) -> APIRouter:
+    router, started = APIRouter(), datetime.now(UTC).isoformat()
+
+    def entry(name: str, model: Model) -> Json:
+        header = model.files.header
+        return {
+            "name": name,
+            "model": name,
+            "modified_at": started,
+            "size": sum(header.tensor_bytes.values()) if header else 0,
+            "digest": hashlib.sha256(f"{name} {model.keys.model}".encode()).hexdigest(),
+            "details": _details(model),
+        }
+
+    @router.api_route("/", methods=["GET", "HEAD"])
+    async def root() -> Response:
+        return PlainTextResponse("Ollama is running")  # Clients look for these words.
+
+    @router.api_route("/api/version", methods=["GET", "HEAD"])
+    async def version() -> Response:
+        return JSONResponse({"version": _API_VERSION})
+
+    @router.api_route("/api/tags", methods=["GET", "HEAD"])
+    async def tags() -> Response:
+        for model in pool.models:
+            await model.files.look()
+        targets = all_targets(pool.settings)
+        return JSONResponse({"models": [entry(t.name, pool.models[t.model]) for t in targets]})
+
+    @router.get("/api/ps")
+    async def loaded() -> Response:
+        models = [model for model in pool.models if model.supervisor.serving]
+        return JSONResponse({"models": [entry(m.name, m) | _in_memory(m) for m in models]})
+
+    @router.post("/api/show")
+    async def show(request: Request) -> Response:
+        limits = pool.settings.limits
+        raw = await read_body(
+            request.receive, request.scope["header_map"], limits, lambda size, is_last: None
+        )
+        asked = parse_body(raw, limits.json_depth)[0]
+        name = as_text(asked.get("model") or asked.get("name"), "model")
+        if not (target := find_target(name, pool.settings)):
+            raise unknown_name(name, pool.settings)
+        await (model := pool.models[target.model]).files.look()
+        return JSONResponse(_shown(model) | {"modified_at": started})
+
+    for path, remedy in _REMEDIES.items():
+        router.add_route(f"/api/{path}", partial(_refuse, remedy), ["POST", "DELETE", "HEAD"], path)
+    return router
+
+
+async def _refuse(remedy: str, _: Request) -> Response:
+    problem = f"This is llama-gateway, which does not manage models over HTTP. {remedy}"
+    raise ApiError(problem, status=400, code="not_supported")
+
+
+def _details(model: Model) -> Json:
+    header = model.files.header
+    family = header.architecture if header else "unknown"
+    return {
+        "parent_model": "",
+        "format": "gguf",
+        "family": family,
+        "families": [family, *(["clip"] if model.keys.mmproj else [])],
+        "parameter_size": str(header.metadata.get("general.size_label", "")) if header else "",
+        "quantization_level": quant_of(f"{model.keys.model}.") or "unknown",
+    }
+
+
+def _in_memory(model: Model) -> Json:
+    assert model.supervisor.serving
+    plan, scheduled = model.supervisor.serving.plan, model.scheduled
+    size, left = plan.need.total if plan.need else 0, scheduled.idle_limit
+    if left is not None and scheduled.is_idle:
+        left -= now() - scheduled.idle_since
+    left = _FOR_EVER if left is None else min(left, _FOR_EVER)
+    return {
+        "size": size,
+        "size_vram": size - max(plan.host_bytes, 0),
+        "context_length": model.supervisor.context,
+        "expires_at": (datetime.now(UTC) + timedelta(seconds=left)).isoformat(),
+    }
+
+
+def _shown(model: Model) -> Json:
+    header, details = model.files.header, _details(model)
+    metadata = header.metadata if header else {}
+    template = str(metadata.get("tokenizer.chat_template", ""))
+    is_chat, markers = model.keys.kind == "chat", header.code_markers if header else ()
+    abilities = {
+        "completion": is_chat,
+        "tools": is_chat,
+        "thinking": is_chat and (not header or "think" in template or "reasoning" in template),
+        "vision": bool(model.keys.mmproj),
+        "insert": is_chat and any("fim" in marker for marker in markers),
+        "embedding": model.keys.kind == "embedding",
+    }
+    facts = {k: v for k, v in metadata.items() if isinstance(v, str | int) and "template" not in k}
+    facts["general.architecture"] = details["family"]
+    facts[f"{details['family']}.context_length"] = model.supervisor.context
+    return {
+        "modelfile": "",
+        "parameters": f"num_ctx {model.supervisor.context}",
+        "template": template,
+        "details": details,
+        "model_info": facts,
+        "capabilities": [name for name, has in abilities.items() if has],
+    }

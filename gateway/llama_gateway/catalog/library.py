@@ -1,0 +1,110 @@
+"""A config's entry for a model, from what its file says and from what lies beside it."""
+
+import re
+from contextlib import suppress
+from difflib import SequenceMatcher
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from llama_gateway.catalog import hub, naming
+from llama_gateway.catalog.header import Header, read_header, split_parts
+from llama_gateway.catalog.remote import read_remote_header
+from llama_gateway.config.imports.imported import Imported
+from llama_gateway.config.source import HubFile
+from llama_gateway.errors import SetupError
+
+_RANK_POOLING = 4
+
+
+def name_for(source: Path | HubFile) -> str:
+    name = source.name if isinstance(source, Path) else source.file or source.repo
+    return re.sub(r"(?i)(-\d{5}-of-\d{5})?[.-]gguf$", "", PurePosixPath(name).name)
+
+
+def kind_in(header: Header) -> str:
+    pooling = header.get("pooling_type")
+    if pooling == _RANK_POOLING or any(name.startswith("cls.") for name in header.tensor_bytes):
+        return "rerank"
+    return "embedding" if pooling or not header.get("attention.causal", True) else "chat"
+
+
+def entry_for(source: Path | HubFile) -> dict[str, Any]:
+    """It raises if there is no such model."""
+    if isinstance(source, HubFile):
+        if cached := hub.find_cached(source):
+            return entry_of(source, read_header(cached))
+        found = hub.find_remote(source)
+        return entry_of(source, read_remote_header(source.repo, found.files, found.commit))
+    header = read_header([source.with_name(name) for name in split_parts(source.name)])
+    if header.architecture == "clip":
+        raise SetupError(f"{source} is a projector. Name its model, which finds it by itself.")
+    projector = _projector_of(source, header)
+    return entry_of(source, header) | ({"mmproj": str(projector)} if projector else {})
+
+
+def entry_of(source: Path | HubFile, header: Header | None) -> dict[str, Any]:
+    kind = kind_in(header) if header else "chat"
+    return {"model": str(source)} | ({"context": "auto"} if kind == "chat" else {"kind": kind})
+
+
+def scan_folder(folder: Path) -> Imported:
+    imported, used = Imported(), set[str]()
+    files = sorted(path for path in folder.rglob("*") if path.suffix.lower() == ".gguf")
+    for file in files:
+        parts = [str(file.with_name(name)) for name in split_parts(file.name)]
+        if not naming.is_model(file.name) or used.intersection(parts):
+            continue
+        used.update(parts)
+        try:
+            entry = entry_for(Path(parts[0]))
+        except SetupError as error:
+            imported.leave_out(file.name, str(error).rstrip("."))
+            continue
+        name = name_for(file)
+        name = (
+            f"{file.parent.relative_to(folder).as_posix()}/{name}"
+            if name in imported.models
+            else name
+        )
+        imported.models[name] = entry
+        used.add(entry.get("mmproj", ""))
+    for file in files:
+        if str(file) not in used:
+            imported.leave_out(file.name, "it is a side file, and its model is not clear")
+    return imported
+
+
+def _projector_of(model: Path, header: Header) -> Path | None:
+    """One that suits its width, and is named for it or has no other model beside it."""
+    if kind_in(header) != "chat":
+        return None
+    beside = sorted(path for path in model.parent.glob("*.gguf"))
+    families = {_family(path) for path in beside if naming.is_model(path.name) and _may_chat(path)}
+    own = _family(model)
+    for path in sorted(beside, key=lambda path: "-f16" not in path.name.lower()):
+        if not naming.is_projector(path.name):
+            continue
+        shared = {family: _overlap(family, _family(path)) for family in families}
+        others = [length for family, length in shared.items() if family != own]
+        if shared.get(own, 0) > max(others, default=-1):
+            with suppress(SetupError):
+                width = read_header([path]).metadata.get("clip.vision.projection_dim")
+                if width in (None, header.get("embedding_length")):
+                    return path
+    return None
+
+
+def _overlap(one: str, other: str) -> int:
+    return SequenceMatcher(None, one, other).find_longest_match().size
+
+
+def _may_chat(path: Path) -> bool:
+    with suppress(SetupError):
+        return kind_in(read_header([path])) == "chat"
+    return False
+
+
+def _family(path: Path) -> str:
+    """Its name, without what tells its quants and its projector apart."""
+    name = name_for(path).replace(naming.quant_of(path.name) or "", "")
+    return re.sub(r"mmproj|model|[^a-z0-9]", "", name.lower())

@@ -1,0 +1,76 @@
+"""Fetches a large file over HTTP, going on from wherever it was cut."""
+
+from collections.abc import Collection, Mapping
+from typing import BinaryIO
+
+import httpx
+import tenacity
+
+from llama_gateway.catalog.progress import Progress
+
+BUSY = (429, 500, 502, 503, 504)
+_SILENCE = 30
+_FRUITLESS_TRIES = 6
+
+
+def status_of(error: BaseException | None) -> int | None:
+    """The hub's client raises the errors of whichever HTTP library its release uses."""
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def pause(attempt: tenacity.RetryCallState) -> float:
+    """For as long as the server asks."""
+    response = getattr(attempt.outcome and attempt.outcome.exception(), "response", None)
+    stated = "" if response is None else response.headers.get("retry-after", "")
+    return int(stated) if stated.isdecimal() else min(0.25 * attempt.attempt_number, 5)
+
+
+def asks_too_much(attempt: tenacity.RetryCallState) -> bool:
+    return attempt.upcoming_sleep > _SILENCE
+
+
+def transfer(
+    url: str,
+    file: BinaryIO,
+    size: int,
+    bar: Progress,
+    headers: Mapping[str, str] | None = None,
+    busy: Collection[int] = BUSY,
+) -> None:
+    """From the file's position on. A connection may be lost any number of times, if each gains."""
+    furthest, fruitless = file.tell(), 0
+
+    def is_hopeless(attempt: tenacity.RetryCallState) -> bool:
+        nonlocal furthest, fruitless
+        fruitless = 0 if file.tell() > furthest else fruitless + 1
+        furthest = max(furthest, file.tell())
+        return fruitless == _FRUITLESS_TRIES or asks_too_much(attempt)
+
+    tenacity.Retrying(
+        retry=tenacity.retry_if_exception(lambda error: status_of(error) in busy)
+        | tenacity.retry_if_exception_type(httpx.TransportError),
+        wait=pause,
+        sleep=bar.rest,
+        stop=is_hopeless,
+        reraise=True,
+    )(_fetch_rest, url, file, size, bar, headers or {})
+
+
+def _fetch_rest(
+    url: str, file: BinaryIO, size: int, bar: Progress, headers: Mapping[str, str]
+) -> None:
+    if 0 < size <= file.tell():
+        return
+    headers = {**headers, **({"Range": f"bytes={file.tell()}-"} if file.tell() else {})}
+    with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=_SILENCE) as got:
+        if got.raise_for_status().status_code != 206:
+            file.truncate(file.seek(0))
+            bar.reset()
+        with bar.reading_from(got.extensions["network_stream"].get_extra_info("socket")):
+            for piece in got.iter_bytes():
+                bar.update(file.write(piece))
+                file.flush()  # The process may end at any moment.
+                if 0 < size < file.tell():
+                    return  # Its digest will fail.
+    if file.tell() < size:
+        raise httpx.ReadError("cut short")

@@ -1,0 +1,93 @@
+"""`init --from`: reads another program's config, and keeps of it what will work here."""
+
+from pathlib import Path
+from typing import Any
+
+from llama_gateway.catalog import library
+from llama_gateway.catalog.profile import Profile
+from llama_gateway.config.flags import flatten, parse_command
+from llama_gateway.config.imports.imported import Imported
+from llama_gateway.config.imports.kinds import Foreign, kind_of
+from llama_gateway.config.imports.llama_swap import read_llama_swap
+from llama_gateway.config.imports.presets import read_presets
+from llama_gateway.config.loading import ConfigSource
+from llama_gateway.config.recipes import STARTER
+from llama_gateway.config.settings import ModelSettings, Settings
+from llama_gateway.config.writing import config_as_yaml
+from llama_gateway.errors import ConfigError, GatewayError
+from llama_gateway.launch.hardware import Hardware
+from llama_gateway.launch.learned import Learned
+from llama_gateway.launch.plan import plan_launch
+from llama_gateway.launch.preparation import check_values, load_binary
+
+
+def imported_config(path: Path) -> str:
+    defaults = ConfigSource.choose(STARTER).load()
+    if not (kind := kind_of(path)):
+        raise ConfigError(
+            f"{path} is neither a llama-swap config, a --models-preset file nor a folder of GGUF "
+            "files. If it is a config of llama-gateway, give it as --config."
+        )
+    imported = _read(path, kind, defaults)
+    for name, entry in list(imported.models.items()):
+        _vet(name, entry, imported, defaults)
+    _put_a_present_model_first(imported)
+    keys = imported.finished()
+    notes = list(dict.fromkeys(imported.notes))
+    for note in notes:
+        print(f"note: {note}")
+    if not imported.models:
+        raise ConfigError(f"{path} holds no model that llama-server can serve.")
+    ConfigSource(pasted=keys).load()
+    print(f"Models: {', '.join(imported.models)}")
+    return config_as_yaml(keys, kind, notes)
+
+
+def _read(path: Path, kind: Foreign, defaults: Settings) -> Imported:
+    match kind:
+        case Foreign.FOLDER:
+            return library.scan_folder(path)
+        case Foreign.MODEL:
+            return Imported({library.name_for(path): library.entry_for(path)})
+        case Foreign.LLAMA_SWAP:
+            return read_llama_swap(path)
+        case Foreign.PRESETS:
+            return read_presets(path, load_binary(defaults, defaults.models[STARTER]).flags)
+
+
+def _vet(name: str, entry: dict[str, Any], imported: Imported, defaults: Settings) -> None:
+    """One flag that the engine refuses would keep the whole gateway from starting."""
+    if not (flags := parse_command(entry.get("args", ()))[0]) and "engine" not in entry:
+        return
+    try:
+        load_binary(defaults, ModelSettings.model_validate(entry))
+    except GatewayError as error:
+        if "engine" not in entry:
+            raise
+        imported.leave_out(f"{name}: the program {entry.pop('engine')}", str(error).rstrip("."))
+    if not _refusal(entry, defaults):
+        return
+    for flag in flags.copy():
+        if problem := _refusal(entry | {"args": flatten([flag])}, defaults):
+            flags.remove(flag)
+            imported.leave_out(f"{name}: `{flag}`", problem.rstrip("."))
+    entry["args"] = flatten(flags)
+
+
+def _refusal(entry: dict[str, Any], defaults: Settings) -> str | None:
+    model = ModelSettings.model_validate(entry)
+    binary, profile = load_binary(defaults, model), Profile(str(model.model))
+    try:
+        check_values(plan_launch(model, profile, binary, Hardware(0, 0), Learned()), Path.cwd())
+    except ConfigError as error:
+        return str(error)
+    return None
+
+
+def _put_a_present_model_first(imported: Imported) -> None:
+    """The first is the default."""
+    for name, entry in list(imported.models.items()):
+        file = ModelSettings.model_validate(entry).model
+        if isinstance(file, Path) and not file.exists():
+            imported.notes.append(f"{name}: {file} is not on this machine. Correct its `model`.")
+            imported.models[name] = imported.models.pop(name)

@@ -1,0 +1,85 @@
+"""`models add` and `models remove`. A running gateway sees the file change, and reloads it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os.path import realpath
+from pathlib import Path
+
+import typer
+from filelock import FileLock
+
+from llama_gateway.catalog import hub_cache, library
+from llama_gateway.catalog.listing import files_of
+from llama_gateway.cli.sources import source_in
+from llama_gateway.config import editing
+from llama_gateway.config.document import Document
+from llama_gateway.config.loading import ConfigSource, find_config, user_config_path
+from llama_gateway.config.recipes import recipes
+from llama_gateway.config.settings import Settings, nearest
+from llama_gateway.config.writing import config_as_yaml, replace_text
+from llama_gateway.errors import ConfigError
+from llama_gateway.state import cache_dir, write_atomically
+
+
+def add_model(word: str, name: str | None, config: str | None) -> None:
+    source, path = source_in(word), find_config(config)
+    entry, name = library.entry_for(source), name or library.name_for(source)
+    if not config and path in recipes().values() and not user_config_path().exists():
+        text = config_as_yaml({"models": {name: entry}}, "`models add`")
+        write_atomically(path := user_config_path(), text.encode())
+        print(f"Wrote {path}, with {name}. A gateway that is running must be restarted for it.")
+        return
+    with _editing(path) as (settings, document):
+        if name in settings.models or name in settings.aliases:
+            raise ConfigError(f"{path} has the name {name} already. Choose another with --name.")
+        replace_text(document, editing.with_model(document, name, entry).text)
+    print(f"Added {name} to {path}")
+
+
+def remove_model(name: str, config: str | None, *, deletes: bool, asks: bool) -> None:
+    with _editing(path := find_config(config)) as (settings, document):
+        if name not in settings.models:
+            raise ConfigError(f"{path} has no model {name}; {nearest(name, settings.models)}")
+        if len(settings.models) == 1:
+            raise ConfigError(f"{name} is the only model in {path}. Add another first.")
+        files = _files_of_its_own(name, settings) if deletes else []
+        if files and asks:
+            typer.confirm("\n".join(["Delete these files?", *map(str, files), ""]), abort=True)
+        aliases = [alias for alias, keys in settings.aliases.items() if keys.model == name]
+        edited = editing.without(document, "models", name)
+        for alias in aliases:
+            edited = editing.without(edited, "aliases", alias)
+        ConfigSource(path).load(edited)
+        replace_text(document, edited.text)
+        print(f"Removed {', '.join([name, *aliases])} from {path}")
+        for file in files:
+            hub_cache.delete(file)
+            print(f"Deleted {file}")
+
+
+@contextmanager
+def _editing(path: Path) -> Iterator[tuple[Settings, Document]]:
+    if path in recipes().values():
+        raise ConfigError(f"A recipe cannot be edited. Copy it: llama-gateway init {path.stem}")
+    try:
+        with FileLock(cache_dir() / "config.lock"):
+            settings, document = ConfigSource(path).load(), Document.read(path)
+            if settings.models.keys() != (document.values().get("models") or {}).keys():
+                raise ConfigError("LLAMA_GATEWAY_MODELS overrules the file's models. Unset it.")
+            yield settings, document
+    except OSError as error:
+        raise ConfigError(f"Cannot change {error.filename or path}: {error.strerror}.") from None
+
+
+def _files_of_its_own(name: str, settings: Settings) -> list[Path]:
+    others = [model for other, model in settings.models.items() if other != name]
+    words = [word for model in others for flag in model.args for word in flag.values]
+    used = {realpath(file) for model in others for file in files_of(model)}
+    used |= {realpath(settings.folder / word) for word in words}
+    own = []
+    for file in dict.fromkeys(files_of(settings.models[name])):
+        if realpath(file) in used:
+            print(f"Keeping {file}, which another model uses.")
+        else:
+            own.append(file)
+    return own

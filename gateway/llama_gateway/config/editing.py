@@ -1,0 +1,70 @@
+"""Adds and removes a config's entries, and leaves every other line as it is."""
+
+import io
+import re
+import textwrap
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from llama_gateway.config.document import Document, parse_mapping, plain
+from llama_gateway.config.writing import dump
+from llama_gateway.errors import ConfigError
+
+
+def with_model(document: Document, name: str, entry: Mapping[str, Any]) -> Document:
+    def insert(lines: list[str]) -> None:
+        last = _span(document, lines, "models", list(document.tree["models"])[-1])
+        yaml, text = YAML(), io.StringIO()
+        yaml.width, step = 4096, _depth(lines[last.start])
+        yaml.indent(mapping=step)
+        yaml.dump({name: dict(entry)}, text)
+        lines[last.stop : last.stop] = textwrap.indent(text.getvalue(), " " * step).splitlines()
+
+    return _edited(document, insert, lambda tree: tree["models"].update({name: dict(entry)}))
+
+
+def without(document: Document, section: str, name: str) -> Document:
+    key = next(key for key in document.tree[section] if str(key) == name)
+
+    def delete(lines: list[str]) -> None:
+        del lines[_span(document, lines, section, key)]
+
+    return _edited(document, delete, lambda tree: tree[section].pop(key))
+
+
+def _edited(
+    document: Document, by_lines: Callable[[list[str]], None], by_tree: Callable[[Any], object]
+) -> Document:
+    """The YAML library moves comments about, so it is only for what lines cannot do."""
+    origin = str(document.path)
+    by_tree(tree := parse_mapping(document.text, origin))
+    lines = re.split(r"\r\n?|\n", document.text)
+    with suppress(ConfigError, KeyError, TypeError, ValueError):
+        by_lines(lines)
+        text = ("\r\n" if "\r\n" in document.text else "\n").join(lines)
+        if _values(edited := parse_mapping(text, origin)) == _values(tree):
+            return replace(document, text=text, tree=edited)
+    text = dump(replace(document, tree=tree))
+    return replace(document, text=text, tree=parse_mapping(text, origin))
+
+
+def _values(tree: object) -> dict[str, Any]:
+    return {key: value or None for key, value in plain(tree).items()}
+
+
+def _depth(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _span(document: Document, lines: list[str], section: str, key: object) -> slice:
+    start = end = document.tree[section].lc.data[key][0]
+    for number, line in enumerate(lines[start + 1 :], start + 1):
+        if line.strip() and _depth(line) > _depth(lines[start]):
+            end = number
+        elif line.strip() and not line.lstrip().startswith("#"):
+            break
+    return slice(start, end + 1)

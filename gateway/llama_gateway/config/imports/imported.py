@@ -1,0 +1,75 @@
+"""A config in the making, with a list of all that could not be carried into it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from llama_gateway.config.flags import find, parse_command, words_of
+from llama_gateway.config.pasted import MODEL_NAME, parse_pasted
+from llama_gateway.config.settings import ModelSettings
+from llama_gateway.errors import ConfigError
+
+
+@dataclass
+class Imported:
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    aliases: dict[str, dict[str, Any]] = field(default_factory=dict)
+    top: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def leave_out(self, what: str, why: str = "the gateway has no such setting") -> None:
+        self.notes.append(f"{what} was left out: {why}.")
+
+    def add_command(
+        self, name: str, words: Sequence[str], folder: Path, keys: Mapping[str, Any]
+    ) -> bool:
+        """A model, from llama-server's flags. Gives whether it could be carried over."""
+        try:
+            flags = parse_command(words_of(list(words)))[0]
+            file = find(flags, "--model")
+            # Its paths started from wherever the other program was run.
+            is_from_here = file and not (folder / file.value).exists() and Path(file.value).exists()
+            pasted = parse_pasted(words, Path.cwd() if is_from_here else folder)
+            model = pasted.keys["models"][MODEL_NAME] | dict(keys)
+            ModelSettings.model_validate(model, context={"folder": folder})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            self.leave_out(name, " ".join([*map(str, problem["loc"]), problem["msg"]]))
+            return False
+        except (ConfigError, ValueError) as error:
+            self.leave_out(name, str(error).removeprefix("Pasted flags: ").partition("\n")[0])
+            return False
+        self.models[name] = model
+        for alias in pasted.keys.get("aliases", ()):
+            self.add_alias(alias, name)
+        self.add_keys(pasted.keys.get("api_keys", ()))
+        if pasted.hub_token:
+            self.leave_out(f"{name}: its hub token", "set the variable HF_TOKEN")
+        if find(flags, "--host", "--port"):
+            self.notes.append("--host and --port were left out: engines are private. See `listen`.")
+        return True
+
+    def add_alias(self, alias: str, model: str, values: Mapping[str, Any] | None = None) -> None:
+        if self.aliases.get(alias, {"model": model})["model"] != model:
+            self.leave_out(f"{model}: the alias {alias}", "another model has it")
+        elif alias != model:
+            self.aliases[alias] = self.aliases.get(alias, {"model": model}) | dict(values or {})
+
+    def add_keys(self, keys: Sequence[str]) -> None:
+        if keys:
+            self.top["api_keys"] = list(dict.fromkeys([*self.top.get("api_keys", ()), *keys]))
+
+    def make_default(self, name: str) -> None:
+        """It then loads at start."""
+        self.models = {name: self.models[name]} | self.models
+
+    def finished(self) -> dict[str, Any]:
+        for name in self.aliases.keys() & self.models.keys():
+            self.leave_out(f"The alias {name}", "a model has that name")
+            del self.aliases[name]
+        several = {"max_loaded": "auto"} if len(self.models) > 1 else {}
+        aliases = {"aliases": self.aliases} if self.aliases else {}
+        return {**self.top, **several, "models": self.models, **aliases}
