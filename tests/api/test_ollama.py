@@ -80,7 +80,9 @@ def test_think_format_images_options_and_raw(client):
     schema = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
     schema["additionalProperties"] = False
     assert json.loads(client.generate("tiny", "hi", format=schema).response) == {"a": 1}
-    picture = next(part for part in image(64) if "image_url" in part)["image_url"]["url"].partition(",")[2]
+    picture = next(part for part in image(64) if "image_url" in part)["image_url"]["url"].partition(
+        ","
+    )[2]
     assert client.generate("tiny", "hi", images=[picture]).response == SAW_IMAGE
     for raw in (False, True):
         cut = client.generate("tiny", "[loop]", raw=raw, options={"num_predict": 3})

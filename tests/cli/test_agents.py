@@ -11,11 +11,11 @@ from tests.support.running import config_of, run_command
 
 @pytest.fixture
 def gateway(start):
-    return start(config_of(api_keys=["it's $ecret"]), key="it's $ecret").ready()
+    return start(config_of(api_keys=["it's$ecret"]), key="it's$ecret").ready()
 
 
 def ask(gateway, *words, **variables):
-    options = ["--url", gateway.url, "--api-key", "it's $ecret"]
+    options = ["--url", gateway.url, "--api-key", "it's$ecret"]
     return run_command(gateway.folder, *words[:2], *options, *words[2:], **variables)
 
 
@@ -25,7 +25,7 @@ def test_each_configuration_parses_and_names_a_mode_and_the_context(gateway):
     result = ask(gateway, "connect", "claude")
     assert "is small for Claude Code" in result.stderr
     script = f"{result.stdout}\nprintenv ANTHROPIC_MODEL ANTHROPIC_AUTH_TOKEN"
-    assert subprocess.check_output(["sh", "-c", script], text=True) == f"{name}\nit's $ecret\n"
+    assert subprocess.check_output(["sh", "-c", script], text=True) == f"{name}\nit's$ecret\n"
     codex = tomllib.loads(ask(gateway, "connect", "codex").stdout)
     assert (codex["model"], codex["model_context_window"]) == (name, context)
     provider = json.loads(ask(gateway, "connect", "opencode").stdout)["provider"]["llama-gateway"]

@@ -36,6 +36,7 @@ models:
     filters:
       setParamsByID: {"${MODEL_ID}:cold": {temperature: 0.1, odd: 1}}
   small: {cmd: "${server} --model tiny.gguf -t 1"}
+  guessing: {cmd: "${server} -m tiny.gguf --spec-type ngram-mod --draft-max 64 --invented"}
   speech: {cmd: docker run whisper}
 groups:
   kept: {persistent: true, members: [small]}
@@ -80,6 +81,8 @@ def test_llama_swap(tmp_path, start):
     chat = settings.models["my/chat"]
     assert (chat.context, chat.idle_unload, chat.env) == (4096, 60, {"GGML_X": "1"})
     assert (settings.max_loaded, settings.models["small"].pinned) == ("auto", True)
+    guessing = " ".join(map(str, settings.models["guessing"].args))
+    assert guessing == "--draft-max 64 --spec-type ngram-mod"
     assert set(settings.aliases) == {"gpt-4o", "my/chat-too", "my/chat:cold"}
     for lost in ("healthCheckTimeout", "--made-up 3", "unlisted", "odd", "speech", "--port"):
         assert lost in said
@@ -106,7 +109,11 @@ def test_folder_and_one_file(tmp_path, start):
         "../vectors": "encoder",
     }.items():
         shutil.copy(resources.model(kind), seeing / f"{name}.gguf")
-    split = [resources.engine(resources.WITH_MTP).with_name("llama-gguf-split"), "--split-max-tensors", "40"]
+    split = [
+        resources.engine(resources.WITH_MTP).with_name("llama-gguf-split"),
+        "--split-max-tensors",
+        "40",
+    ]
     subprocess.run([*split, resources.model("mtp"), tmp_path / "models/big"], check=True)
     (tmp_path / "models/torn.gguf").write_bytes(b"GGUF")
     assert "torn.gguf was left out" in run_command(tmp_path, "init", "--from", "models").stdout

@@ -1,7 +1,10 @@
 """`init --from`: reads another program's config, and keeps of it what will work here."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from pydantic import ValidationError
 
 from llama_gateway.catalog import library
 from llama_gateway.catalog.profile import Profile
@@ -64,13 +67,14 @@ def _vet(name: str, entry: dict[str, Any], imported: Imported, defaults: Setting
     except GatewayError as error:
         if "engine" not in entry:
             raise
-        imported.leave_out(f"{name}: the program {entry.pop('engine')}", str(error).rstrip("."))
+        imported.leave_out(f"{name}: the program {entry.pop('engine')}", str(error))
     if not _refusal(entry, defaults):
         return
     for flag in flags.copy():
-        if problem := _refusal(entry | {"args": flatten([flag])}, defaults):
-            flags.remove(flag)
-            imported.leave_out(f"{name}: `{flag}`", problem.rstrip("."))
+        with suppress(ValidationError):  # Alone it means something else, as `--draft-max` does.
+            if problem := _refusal(entry | {"args": flatten([flag])}, defaults):
+                flags.remove(flag)
+                imported.leave_out(f"{name}: `{flag}`", problem)
     entry["args"] = flatten(flags)
 
 

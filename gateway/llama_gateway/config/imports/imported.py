@@ -21,7 +21,8 @@ class Imported:
     notes: list[str] = field(default_factory=list)
 
     def leave_out(self, what: str, why: str = "the gateway has no such setting") -> None:
-        self.notes.append(f"{what} was left out: {why}.")
+        end = "" if why.endswith((".", "?")) else "."
+        self.notes.append(f"{what} was left out: {why}{end}")
 
     def add_command(
         self, name: str, words: Sequence[str], folder: Path, keys: Mapping[str, Any]
