@@ -1,6 +1,7 @@
 """Installs conda-forge's packages into a folder. Run: python -m tests.support.programs DIR SPEC…"""
 
 import asyncio
+import os
 import sys
 
 import rattler
@@ -13,3 +14,4 @@ async def install(prefix, *specs):
 
 
 asyncio.run(install(*sys.argv[1:]))
+os._exit(0)  # rattler's threads now and then crash an interpreter that is shutting down.

@@ -59,6 +59,7 @@ def _run_solver(specs: Sequence[str], prefix: str) -> list[str]:
     # In a process of its own, so that the solver's memory is given back.
     command = [sys.executable, "-P", "-m", __name__, prefix, *specs]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
+    # Not by its exit code: rattler's threads can crash the interpreter after the work is done.
     if not result.stdout.startswith("Chose "):
         raise SetupError(
             f"Cannot install llama.cpp from conda-forge: {result.stdout.strip() or 'interrupted'}\n"
