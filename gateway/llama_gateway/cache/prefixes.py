@@ -3,6 +3,7 @@
 All of it is an estimate. The engine compares the real tokens, so an error here costs only time.
 """
 
+import re
 import zlib
 from array import array
 from bisect import bisect_left, bisect_right
@@ -18,6 +19,7 @@ from llama_gateway.shaping.shaped import Shaped
 
 _SMALLEST_BLOCK, _BLOCK_SHARE, _LONGEST = 32, 128, 2**32
 _REPLY, _QUESTION = b'"role":"assistant"', b'{"role":"user","content":"'
+_WRAPPER_START, _WRAPPER_END = b'[{"type":"text","text":', re.compile(rb'"}](?<!\\"}])')
 
 
 @cache
@@ -58,7 +60,8 @@ class Prompt:
             return cls(b"".join([shaped.form.encode(), extra, shaped.prompt[:-1]]))
         options = orjson.dumps(rendering_options(shaped, traits), option=orjson.OPT_SORT_KEYS)
         tools = orjson.dumps(shaped.shown_tools)
-        return cls(b"".join([options, tools, without_wrappers(shaped.prompt[:-1])]))
+        *pieces, last = _without_wrappers(shaped.prompt)
+        return cls(b"".join([options, tools, *pieces, memoryview(last)[:-1]]))
 
     @cached_property
     def marks(self) -> "array[int]":
@@ -122,6 +125,7 @@ def rendering_options(shaped: Shaped, traits: TemplateTraits) -> dict[str, objec
     return options
 
 
-def without_wrappers(messages: bytes) -> bytes:
+def _without_wrappers(messages: bytes) -> list[bytes]:
     """Clients send one message now as a string, and now as a list with one text part."""
-    return messages.replace(b'[{"type":"text","text":', b"").replace(b'"}]', b'"')
+    first, *wrapped = messages.split(_WRAPPER_START)
+    return [first, *(_WRAPPER_END.sub(b'"', piece, count=1) for piece in wrapped)]

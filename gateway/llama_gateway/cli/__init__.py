@@ -72,6 +72,8 @@ def _options(
 
 
 def main() -> None:
+    # httpx would load a command line of its own, which takes 7 MiB and a tenth of a second.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     try:
         app(prog_name="llama-gateway")
     except GatewayError as error:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 # Other spellings of the flags that the gateway reads. All others pass through as written.
 _SPELLINGS = {
@@ -100,7 +101,7 @@ class Flag:
     def of(cls, spelling: str, *values: object) -> "Flag":
         return cls(spelling, tuple(map(str, values)))
 
-    @property
+    @cached_property
     def name(self) -> str:
         return canonical(self.spelling)
 
@@ -190,7 +191,7 @@ def value_of(flags: Iterable[Flag], name: str, default: str = "") -> str:
 
 def number_of(flags: Iterable[Flag], name: str, default: int) -> int:
     value = value_of(flags, name)
-    return int(value) if re.fullmatch(r"-?[0-9]{1,18}", value) else default
+    return int(value) if value and re.fullmatch(r"-?[0-9]{1,18}", value) else default
 
 
 def without(flags: Iterable[Flag], *names: str) -> list[Flag]:

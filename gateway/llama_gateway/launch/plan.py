@@ -1,6 +1,7 @@
 """The launch plan: a pure function of settings, model, binary, hardware and past failures."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from llama_gateway.catalog.header import Header
@@ -64,7 +65,7 @@ class Plan:
         cards = () if memory.stays_on_cpu(self.flags) else self.hardware.devices
         return ", ".join(card.description for card in cards) or "CPU"
 
-    @property
+    @cached_property
     def cache_bytes(self) -> float:
         limit = number_of(self.flags, "--cache-ram", 0)
         return float("inf") if limit < 0 else limit * MIB

@@ -28,6 +28,9 @@ from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.shaping.tools import outline_tools
 from llama_gateway.telemetry.records import Phase
 
+# So few tokens fit a socket's buffer, so a slow reader cannot hold the slot with them.
+_SHORT_REPLY = 256
+
 
 class Generation(Job):
     def __init__(self, call: Call, dialect: Dialect, shaped: Shaped, lease: Lease) -> None:
@@ -36,7 +39,7 @@ class Generation(Job):
         self._call, self._dialect = call, dialect
         self._shaped, self._lease = shaped, lease
         self._streamed = bool(shaped.options.get("stream"))
-        self._is_fitted = self._is_pausing = False
+        self._is_fitted = self._is_pausing = self._is_finished = False
         self._start_over()
 
     def can_retry(self, instance: Instance) -> bool:
@@ -63,7 +66,9 @@ class Generation(Job):
             await self._run(instance)
 
     async def finish(self) -> None:
-        await self._call.reply.finish()
+        if not self._is_finished:
+            self._is_finished = True
+            await self._call.reply.finish()
 
     def _start_over(self) -> None:
         shaped = self._shaped
@@ -196,6 +201,8 @@ class Generation(Job):
                 raise EngineLost
         if transcript.progress:
             matches.ran_to_its_end(transcript.progress["total"], transcript.run_tokens)
+        if transcript.tokens <= _SHORT_REPLY and not (shaped.answer_format or shaped.prefill):
+            await self.finish()  # It leaves now, ahead of the slot's bookkeeping.
         return None
 
     async def _cut(self, stream: EventStream, discard: int) -> None:

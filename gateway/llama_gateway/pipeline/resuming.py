@@ -109,10 +109,12 @@ class Resumer:
 
 def end_of_inline_thought(shaped: Shaped, plan: Plan) -> str:
     """The closing tag, where the engine is told to leave the thought in the answer's text."""
+    if not shaped.thinking:
+        return ""
     form = shaped.options.get("reasoning_format") or value_of(plan.flags, "--reasoning-format")
     is_answering = shaped.prefill and shaped.prefill["content"]
     tags = plan.profile.traits.closed_thought.split()
-    return tags[-1] if form == "none" and shaped.thinking and tags and not is_answering else ""
+    return tags[-1] if form == "none" and tags and not is_answering else ""
 
 
 def _is_stateless(shaped: Shaped, plan: Plan) -> bool:
