@@ -19,6 +19,7 @@ ENVELOPE = {
 }
 OTHER_ROUTES = {
     b"/apply-template": {"prompt": "x"},
+    b"/completion": {"id_slot": 0},
     b"/props": {},
     b"/tokenize": {"tokens": []},
     b"/slots": [{"id": 0}],
