@@ -23,11 +23,11 @@ test-newest: .venv/.dev
 test-clients: export TEST_ENGINE ?= 1.0.0
 test-clients: .venv/.dev .tools/clients/.installed .tools/agents/.installed .tools/ollama/.complete
 	$(BIN)/python -m tests.support.resources
-	$(LOOPBACK_ONLY) $(BIN)/pytest -m clients $(ARGS)
+	$(LOOPBACK_ONLY) $(BIN)/pytest -n 2 -m clients $(ARGS)
 
 test-deploy: .venv/.dev .tools/compose/.complete
 	$(BIN)/python -m tests.support.resources
-	$(LOOPBACK_ONLY) $(BIN)/pytest -m deploy $(ARGS)
+	$(LOOPBACK_ONLY) $(BIN)/pytest -n 2 -m deploy $(ARGS)
 
 bench bench-day bench-sharing: export TEST_ENGINE ?= 1.0.0
 
