@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sqlite3
+import sys
 from contextlib import closing
 
 import pytest
@@ -172,6 +173,21 @@ def test_trouble_with_the_journal_reaches_no_request(serve, tmp_path, trouble):
         wait_for(lambda: "Requests are not affected" in gateway.log)
     gateway.stop()
     assert len(rows(serve())) == (trouble in ("locked", "damaged"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="pins processes to a core")
+def test_row_is_there_for_a_client_that_outruns_the_gateway(serve, background):
+    gateway, core = serve(), {min(os.sched_getaffinity(0))}
+    os.sched_setaffinity(gateway.process.pid, core)
+    os.setpriority(os.PRIO_PROCESS, gateway.process.pid, 5)
+
+    def newest_after_each():
+        os.sched_setaffinity(0, core)  # Of this thread alone.
+        for name in "abcdefgh":
+            gateway.say(headers={"X-Request-Id": name})
+            yield from (row["id"] for row in rows(gateway, limit=1))
+
+    assert background("".join, newest_after_each()).result() == "abcdefgh"
 
 
 def test_old_rows_go(serve):

@@ -140,8 +140,8 @@ class Calls:
             self._in_flight.discard(flight)
             record.end()
             if recorder:
-                # Not now: the reply's last bytes leave when this step of the loop ends.
-                flight.task.get_loop().call_soon(recorder.ended, record, flight.afterwards)
+                # At once, so that the client's next call finds it in the journal and the metrics.
+                recorder.ended(record, flight.afterwards)
         return None
 
     async def drain(self, grace: float) -> None:
