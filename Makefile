@@ -11,13 +11,13 @@ run: .venv/.runtime
 	@exec $(BIN)/llama-gateway serve $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 $(ARGS)
 
 # What faces the engine, on llama.cpp 1.0.0. The first run builds that, which needs CMake and C++.
 test-newest: export TEST_ENGINE := 1.0.0
 test-newest: .venv/.dev
 	$(BIN)/python -m tests.support.resources
-	$(BIN)/pytest -n 2 $(addprefix tests/,api cache cli engine launch pipeline telemetry tuning) $(ARGS)
+	$(BIN)/pytest -n 3 $(addprefix tests/,api cache cli engine launch pipeline telemetry tuning) $(ARGS)
 	$(BIN)/python -u -m tests.soak 600 6
 
 test-clients: export TEST_ENGINE ?= 1.0.0

@@ -150,9 +150,10 @@ def test_update_beside_a_running_gateway_fails_no_request(
     gateway = start(config_of(engine=None), **variables).ready()
 
     def under_load(*words, **expected):
-        with gateway.stream("[loop]", max_tokens=3000) as lines:
+        pairs = 1500 if resources.IS_NEWEST else 600  # About as long as the command takes to start.
+        with gateway.stream("[loop]", max_tokens=2 * pairs) as lines:
             command = background(engine, *words, **expected)
-            assert text_of(events_of(lines)) == "tick tock " * 1500
+            assert text_of(events_of(lines)) == "tick tock " * pairs
         while not command.done():
             assert gateway.say() == GREETING
         command.result()

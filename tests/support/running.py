@@ -19,14 +19,16 @@ from tests.support import resources
 COMMAND = [sys.executable, "-m", "llama_gateway"]
 GREETING = "Hello from the tiny model."
 CHAT = "/v1/chat/completions"
+_TLS = httpx.create_ssl_context()  # Slow to make.
 
 
 def wait_for(condition, timeout=60):
     """The condition's first true value."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout} s: {condition}"
-        time.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"still false after {timeout} s: {condition}"
+        time.sleep(min(0.01 + waited / 10, 0.05))  # Asking takes a core from what is awaited.
     return value
 
 
@@ -90,7 +92,7 @@ class Server:
                 command, env=env, cwd=folder, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
         self.url = None
-        self.http = httpx.Client(timeout=120, trust_env=False, limits=httpx.Limits())
+        self.http = httpx.Client(timeout=120, trust_env=False, limits=httpx.Limits(), verify=_TLS)
 
     def __enter__(self):
         return self
