@@ -4,6 +4,7 @@ Run: python -m tests.soak [REQUESTS [FAULTS]]. It is bounded, and talks only to 
 """
 
 import asyncio
+import os
 import random
 import signal
 import sys
@@ -21,11 +22,13 @@ from tests.support import resources
 from tests.support.chats import ANSWERS, filler
 from tests.support.running import GREETING, Gateway, config_of, is_gone, user, wait_for
 from tests.support.samples import tool
+from tests.support.secret_words import SecretWord, real_model
 
 CLIENTS = 32
 HANG_SECONDS = 180
 REQUESTS_PER_RELOAD = 250
 FEWEST_TO_WARM_UP = 300  # Both chat models have served by then, and there has been a reload.
+FAULTS_PER_COMPARISON = 16
 FAULTS = {
     "kills": signal.SIGKILL,
     "idle kills": signal.SIGKILL,
@@ -241,6 +244,26 @@ class Soak:
         return self.process.memory_info().rss, (self.process.num_fds(), self.process.num_threads())
 
 
+def compare_with_cold_reads(rounds):
+    """A real model's chats, each restored after a swap or a kill."""
+    models = {"real": real_model(), "other": {}}
+    top = config_of(models=models, engine=str(resources.engine_with_card()))
+    chats = [SecretWord(word) for word in ("apple", "river", "candle")]
+    with tempfile.TemporaryDirectory() as folder, Gateway(Path(folder), top).ready() as gateway:
+        for chat in chats:
+            chat.tell(gateway)
+        for n in range(rounds):
+            if n % 2:
+                os.kill(gateway.status("real")["pid"], signal.SIGKILL)
+            else:
+                gateway.say(model="other")
+            for chat in random.Random(n).sample(chats, len(chats)):
+                chat.recall(gateway)
+        restores = gateway.log.count("restored a conversation")
+        print(f"{restores:6} restores of a real model agree with cold reads")
+        assert restores >= rounds * len(chats)
+
+
 def main(total=10_000, faults=100):
     began = time.monotonic()
     with (
@@ -274,6 +297,8 @@ def main(total=10_000, faults=100):
             :4000
         ]
         assert gateway.stop() == 0
+    if rounds := faults // FAULTS_PER_COMPARISON:
+        compare_with_cold_reads(rounds)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,16 @@
 """Success is judged by the next request's answer and what it read, never by a restore's 200."""
 
-import json
 import os
 import random
 import signal
 
 import pytest
 
-from llama_gateway.catalog.fallback import fetch_fallback
 from tests.support import resources
 from tests.support.chats import ANSWERS, Chat, filler
 from tests.support.running import GREETING, config_of, events_of, text_of, user, wait_for
 from tests.support.samples import SAW_IMAGE, image, tool
+from tests.support.secret_words import SecretWord, real_model
 
 SYSTEM = filler("system", 1500)
 A_TURN = 120
@@ -217,26 +216,9 @@ def test_no_order_of_events_gives_one_chat_anothers_answer(serve, background, se
 
 @pytest.mark.timeout(900)
 def test_restored_state_gives_a_cold_reads_probabilities(serve):
-    """The tiny model's attention is silent, so only a real one can show a wrong KV cache."""
-
-    def ask(gateway, messages, **more):
-        fields = {"max_tokens": 1, "logprobs": True, "top_logprobs": 3, "temperature": 0}
-        reply = gateway.chat(messages=messages, **fields, **more)
-        top = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
-        return {entry["token"]: entry["logprob"] for entry in top}, reply["timings"]["cache_n"]
-
-    model, chats = {"model": str(fetch_fallback()), "context": 1024}, {}
-    gateway = serve(model)
-    for word in ("apple", "river"):
-        chats[word] = user(f"Remember it: the secret word is {word}. " * 27)
-        ask(gateway, chats[word])
+    gateway, chats = serve(real_model()), [SecretWord("apple"), SecretWord("river")]
+    for chat in chats:
+        chat.tell(gateway)
     gateway.stop()
-    gateway, answers = serve(model), []
-    for history in chats.values():
-        history += [{"role": "assistant", "content": "Yes."}, *user("Say only the secret word.")]
-        history += [{"role": "assistant", "content": "It is"}]
-        (warm, reused), (cold, _) = ask(gateway, history), ask(gateway, history, cache_prompt=False)
-        likeliest = max(cold, key=cold.get)
-        assert reused > 256 and warm[likeliest] == pytest.approx(cold[likeliest], abs=0.1)
-        answers.append(json.dumps(sorted(warm)))
-    assert answers[0] != answers[1]
+    gateway = serve(real_model())
+    assert chats[0].recall(gateway) != chats[1].recall(gateway)
