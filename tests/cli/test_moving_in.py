@@ -49,7 +49,7 @@ mmap = false
 ; A comment
 [my/chat]
   model = tiny.gguf ; Another
-  ctx-size = 4096
+  Ctx-Size = 4096
   LLAMA_ARG_CACHE_RAM = 0
   jinja = true
   fa = on

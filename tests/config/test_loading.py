@@ -91,7 +91,7 @@ def test_as_people_type_it(load, clean, typed):
     ("clean", "wrong", "message"),
     [
         ("context", "contxt", "c.yaml:5: models.qwen.contxt: unknown key; did you mean `context`?"),
-        ("131072", "lots", "c.yaml:5: models.qwen.context: 'lots' is not understood; write"),
+        ("131072", "lots", "c.yaml:5: models.qwen.context: 'lots' is not understood; write `auto`"),
         ("131072", "1.5", "c.yaml:5: models.qwen.context: 1.5 is not whole"),
         ("    mtp", "\tmtp", "c.yaml:6: YAML does not allow a tab"),
         ("mtp: 0", "context: 1", "c.yaml:6: `context` is given twice"),

@@ -119,7 +119,15 @@ def _size_or_auto(value: object) -> int | str:
 
 def _or_auto(kind: Any) -> PlainValidator:
     check = TypeAdapter(kind).validate_python
-    return PlainValidator(lambda x: "auto" if str(x).strip().lower() == "auto" else check(x))
+
+    def number_or_auto(value: object) -> object:
+        if str(value).strip().lower() == "auto":
+            return "auto"
+        if isinstance(value, str) and not any(map(str.isdigit, value)):
+            raise ValueError(f"{value!r} is not understood; write `auto` or a whole number")
+        return check(value)
+
+    return PlainValidator(number_or_auto)
 
 
 def _url_or_off(value: object) -> object:

@@ -75,7 +75,7 @@ def _sections(path: Path) -> dict[str, dict[str, str]]:
         interpolation=None,
         default_section="",
     )
-    parser.optionxform = str  # type: ignore[assignment,method-assign]
+    parser.optionxform = _key  # type: ignore[assignment,method-assign]
     lines = [line.strip() for line in read_text(path)[0].rstrip("\x1a").splitlines()]
     try:
         parser.read_file([f"[{_HEADLESS}]", *lines])
@@ -88,6 +88,11 @@ def _sections(path: Path) -> dict[str, dict[str, str]]:
         }
         for name in parser.sections()
     }
+
+
+def _key(text: str) -> str:
+    """Case matters in a variable, and in the CPU masks' flags: `C` is not `c`."""
+    return text if "_" in text or re.fullmatch(r"-?C[rbd]*", text) else text.lower()
 
 
 def _spelling(key: str, known: Mapping[str, FlagSpec]) -> str | None:
