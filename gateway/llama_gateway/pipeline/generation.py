@@ -187,8 +187,7 @@ class Generation(Job):
                     break
                 if resumer and (was_in_prefill or lease.has_rivals):
                     lease.set_pausable(resumer.may_pause(instance))
-                    # Text that ends in whitespace would be tokenized differently when sent back.
-                    if lease.asked_to_pause and transcript.last_piece.strip():
+                    if lease.asked_to_pause and transcript.ends_with_whole_token:
                         await self._cut(stream, matches.tokens_to_discard)
                 chunks = await stream.read()
             if self._outlet.stop_found:

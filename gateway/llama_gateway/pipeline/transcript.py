@@ -37,6 +37,15 @@ class Transcript:
         return bool(self.last_piece) or self.has_tool_call or self.is_finished
 
     @property
+    def ends_with_whole_token(self) -> bool:
+        """Whether the text so far, when sent back, would be tokenized as it was written."""
+        if not self.last_piece.strip():
+            return False
+        # A token may be punctuation with a newline, which the engine holds back in a thought.
+        last = self.last_piece[-1]
+        return bool(self.content) or last.isalnum() or last == " "
+
+    @property
     def tokens(self) -> int:
         return int(self._earlier.get("predicted_n", 0)) + self.run_tokens
 
