@@ -223,7 +223,8 @@ class Seat:
         latest = list(slots.seen)[-_BATCH_JOB:]
         is_batch_job = len(latest) == _BATCH_JOB and not any(s.is_continued for s in latest)
         if not is_small and not is_batch_job and policy.is_due(state, saving.unsaved(state)):
-            await saving.save(state, in_haste=True)
+            # With several free slots it is trimmed in place, so what haste leaves out is lost.
+            await saving.save(state, in_haste=len(slots.free) == 1)
 
     async def _find_fork(self, offset: int) -> Fork | None:
         slots, prompt = self._slots, self._prompt
