@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from llama_gateway.cache.disk_folder import DiskFolder
 from llama_gateway.cache.ledger import Ledger
-from llama_gateway.cache.store import Store
-from llama_gateway.cache.thread_tools import _Record
 from llama_gateway.config.loading import ConfigSource
+from llama_gateway.conversations.thread_tools import _Record
 from llama_gateway.launch.binary import Binary
 from llama_gateway.launch.builds import store
 from llama_gateway.launch.capabilities import Capabilities
@@ -74,7 +74,7 @@ def test_versions_1_and_2_of_the_warm_cache(tmp_path):
     }.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    (cache := Store(lambda: settings_of(state_dir=tmp_path))).refresh()
+    (cache := DiskFolder(lambda: settings_of(state_dir=tmp_path))).refresh()
     ((old,), (new,)) = cache.old_files("0a1b"), cache.states("0a1b")
     assert old[2:] == (3, "2c3d", 2000, new.checksum)
     assert (list(new.outline.marks), new.points[1], new.tokens) == ([1], (20, 3, None), 12)

@@ -12,10 +12,10 @@ from contextlib import ExitStack
 from llama_gateway.api.calls import Calls
 from llama_gateway.api.routes import build_ollama_routes, build_routes
 from llama_gateway.api.server import Server, listen, raise_open_files_limit
-from llama_gateway.cache.conversations import MOST_KNOWN
 from llama_gateway.config.loading import ConfigSource
 from llama_gateway.config.settings import Settings
 from llama_gateway.config.values import Address
+from llama_gateway.conversations.index import MOST_KNOWN
 from llama_gateway.engine.host import Host
 from llama_gateway.errors import GatewayError
 from llama_gateway.launch.builds.store import with_chosen_engine

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from llama_gateway.cache.seat import Outcome
+from llama_gateway.cache.claim import Outcome
 from llama_gateway.dialects.base import Form
 from llama_gateway.errors import EngineFault, Unavailable
 from llama_gateway.pipeline.attempts import Job, Paused, run_job
@@ -62,17 +62,18 @@ class Request(Job):
         self.is_writing = True
         try:
             async with (
-                self.lease.model.cache.seat(
+                self.lease.model.cache.claim(
                     instance,
                     shaped({"messages": user(f"{self.number % 3}" * 4000)}),
                     lambda: Outcome(READ, 1),
                     RequestRecord("", ""),
+                    session="",
                     is_urgent=self.lease.is_urgent,
                     is_streamed=True,
-                ) as seat,
+                ) as claim,
                 instance.client.stream(Form.CHAT, {"n_predict": self.left}) as stream,
             ):
-                await seat.begun()
+                await claim.begun()
                 while await stream.read():
                     self.left -= 1
                     if self.lease.asked_to_pause and self.left:

@@ -13,9 +13,10 @@ from llama_gateway.state import cache_dir, fingerprint, write_atomically
 from tests.support import agent_model, source_build, tiny_models
 
 NEWEST, WITH_MTP, WITHOUT_MTP, WITHOUT_FIT = "1.0.0", "9222", "8646", "6999"
-UNDER_TEST = os.environ.get("TEST_ENGINE", WITH_MTP)
-IS_NEWEST = UNDER_TEST == NEWEST
 FOLDER = cache_dir() / "test"
+_IS_BUILT = (FOLDER / f"llama.cpp-{NEWEST}" / "llama-server").exists()
+UNDER_TEST = os.environ.get("TEST_ENGINE") or (NEWEST if _IS_BUILT else WITH_MTP)
+IS_NEWEST = UNDER_TEST == NEWEST
 CARD = "CUDA0: NVIDIA GeForce RTX 4070 (12282 MiB, 11900 MiB free)"
 
 

@@ -146,11 +146,11 @@ def _admin(pool: Pool, monitor: Monitor, updater: Updater) -> APIRouter:
 
     @router.get("/cache")
     async def cache() -> Response:
-        return JSONResponse(await in_thread(pool.store.describe))
+        return JSONResponse(await in_thread(pool.cache.disk.describe))
 
     @router.post("/cache/clear")
     async def clear_cache() -> Response:
-        return JSONResponse({"bytes": await in_thread(pool.store.clear)})
+        return JSONResponse({"bytes": await in_thread(pool.cache.disk.clear)})
 
     @router.post("/engines/{name}/try")
     async def try_engine(name: str) -> Response:

@@ -2,17 +2,20 @@
 
 import base64
 import os
+import shutil
 import zlib
 from array import array
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
+from llama_gateway.cache import checkpoints
 from llama_gateway.cache.prefixes import Outline, Point
 from llama_gateway.cache.states import State
+from llama_gateway.engine import slot_file
 from llama_gateway.state import write_atomically
 
 Stamp = tuple[int, int, int, int]
@@ -36,18 +39,21 @@ class _Record(BaseModel, frozen=True):
 
 @dataclass(eq=False, kw_only=True)
 class StoredState(State):
-    """Its record's modification time is when it was last used."""
+    """A state in a file. Its record's modification time is when it was last used."""
 
     path: Path
     model: str
     key: str
-    is_beginning: bool
     read_speed: float
     checksum: int | None = None
     stamp: Stamp | None = None
+    """The file's size, inode and times when it was last known to be sound."""
+    checkpoints_from: int = 0
+    """The offset from which to search the file for its checkpoints. Not stored."""
 
     @classmethod
     def read(cls, record: Path) -> "StoredState | None":
+        """Returns the state that a record describes, or None if the record is damaged."""
         try:
             facts = _Record.model_validate_json(record.read_bytes())
             outline = Outline(array("I", base64.b64decode(facts.marks)), facts.end)
@@ -62,7 +68,10 @@ class StoredState(State):
         return self.path.with_suffix(".json")
 
     def commit(self) -> None:
-        """It blocks. The record comes last, so that a power cut leaves none for half a file."""
+        """Flushes the file and writes its record. It blocks.
+
+        The record comes last, so that a power cut leaves none for half a file.
+        """
         if self.checksum is None:
             with self.path.open("rb+") as file:
                 os.fsync(file.fileno())
@@ -73,20 +82,58 @@ class StoredState(State):
         write_atomically(self.record, record.model_dump_json().encode())
         self.touch(self.used)
 
+    def read_checkpoints(self) -> slot_file.Layout | None:
+        """Returns where the file's checkpoints lie, if it has any. It blocks."""
+        layout = slot_file.read_layout(self.path, self.checkpoints_from) if self.points else None
+        if layout and self.points:
+            self.checkpoints_from = layout.state.stop
+            self.points = checkpoints.as_saved(self.points, self.outline.end, [*layout.checkpoints])
+        return layout
+
+    def thinned_size(self) -> int:
+        """Returns the bytes that the file would have with few checkpoints. It blocks."""
+        layout = self.read_checkpoints()
+        kept = {point.tokens for point in checkpoints.thinned(self.points or ())}
+        spans = layout.checkpoints.items() if layout else ()
+        return self.size - sum(len(span) for tokens, span in spans if tokens not in kept)
+
+    def thin(self) -> None:
+        """Drops all but a few checkpoints from the file. It blocks."""
+        with suppress(OSError):  # Its stamp then differs, so it will not be loaded.
+            thin = self.thinned_copy(self.path)
+            self.points, self.size, self.stamp = thin.points, thin.size, thin.stamp
+            self.commit()
+
+    def thinned_copy(self, path: Path) -> "StoredState":
+        """Writes the state to `path` with few checkpoints, and no record yet. It blocks."""
+        layout = self.read_checkpoints()
+        points = checkpoints.thinned(self.points) if layout and self.points else self.points
+        if path != self.path:
+            path.touch(mode=0o600)
+        if layout and points:
+            slot_file.copy_keeping(self.path, path, layout, {point.tokens for point in points})
+        elif path != self.path:
+            shutil.copyfile(self.path, path)
+        stamp = stamp_of(path)
+        return replace(self, path=path, points=points, size=stamp[0], stamp=stamp, checksum=None)
+
     def touch(self, now: float) -> None:
         self.used = now
         with suppress(OSError):
             os.utime(self.record, (now, now))
 
     def is_untouched(self) -> bool:
-        """No program can write to a file and keep its stamp, so this needs no reading."""
+        """Tells whether the file is as it was. No program can write to it and keep its stamp."""
         try:
             return stamp_of(self.path) == self.stamp
         except OSError:
             return False
 
     def has_its_checksum(self) -> bool:
-        """It blocks. The engine accepts damage inside the tensors, and would answer from it."""
+        """Reads the whole file to see whether it is sound. It blocks.
+
+        The engine accepts damage inside the tensors, and would answer from it.
+        """
         try:
             stamp = stamp_of(self.path)
             if stamp[0] != self.size or checksum_of(self.path) != self.checksum:

@@ -18,13 +18,14 @@ from llama_gateway.dialects.base import Form
 from llama_gateway.shaping.shaped import Shaped
 
 _SMALLEST_BLOCK, _BLOCK_SHARE, _LONGEST = 32, 128, 2**32
-_REPLY, _QUESTION = b'"role":"assistant"', b'{"role":"user","content":"'
+_REPLY, _QUESTION, _RESULT = b'"role":"assistant"', b'"role":"user"', b'"role":"tool"'
+_TEXT_START = re.compile(rb'"(?:content|text)":"')
 _WRAPPER_START, _WRAPPER_END = b'[{"type":"text","text":', re.compile(rb'"}](?<!\\"}])')
 
 
 @cache
 def _block_ends() -> list[int]:
-    """Blocks grow with their distance, so a prompt of any size has a few hundred."""
+    """Returns the offsets at which blocks end. Blocks grow, so any prompt has a few hundred."""
     ends = [0]
     while ends[-1] < _LONGEST:
         ends.append(ends[-1] + max(ends[-1] // _BLOCK_SHARE, _SMALLEST_BLOCK))
@@ -32,7 +33,7 @@ def _block_ends() -> list[int]:
 
 
 class Point(NamedTuple):
-    """A place from which the engine can read on."""
+    """A place in a prompt, in bytes and in tokens."""
 
     offset: int
     tokens: int
@@ -42,13 +43,37 @@ class Point(NamedTuple):
 
 @dataclass(frozen=True)
 class Outline:
+    """A prompt without its text: enough to tell how much of it another prompt shares."""
+
     marks: "array[int]"
     """The running checksum at the end of each whole block."""
     end: Point
 
+    def shares(self, other: "Outline") -> int:
+        """Returns the bytes that both prompts surely share. It errs low, by less than a block."""
+        return self.end.offset if self.end == other.end else _shared_bytes(self.marks, other.marks)
+
+    def may_extend(self, other: "Outline") -> bool:
+        """Tells whether this prompt begins with the other, as far as whole blocks can show."""
+        blocks = len(other.marks)
+        if not blocks or other.end.offset > self.end.offset:
+            return False
+        return self.marks[blocks - 1] == other.marks[-1]
+
+    def tokens_at(self, offset: int) -> int:
+        """Estimates the tokens before a byte offset."""
+        return self.end.tokens * offset // max(self.end.offset, 1)
+
+
+def _shared_bytes(one: "array[int]", other: "array[int]") -> int:
+    if not (one and other and one[0] == other[0]):
+        return 0
+    both = range(min(len(one), len(other)))
+    return _block_ends()[bisect_left(both, True, key=lambda index: one[index] != other[index])]
+
 
 class Prompt:
-    """What a request's tokens follow from, in the order in which templates render it."""
+    """The bytes that a request's tokens follow from, in the order that templates render them."""
 
     def __init__(self, data: bytes) -> None:
         self.data = data
@@ -58,7 +83,7 @@ class Prompt:
         if shaped.form is not Form.CHAT:
             extra = orjson.dumps(shaped.options.get("input_extra"))
             return cls(b"".join([shaped.form.encode(), extra, shaped.prompt[:-1]]))
-        options = orjson.dumps(rendering_options(shaped, traits), option=orjson.OPT_SORT_KEYS)
+        options = orjson.dumps(shaped.rendering_options(traits), option=orjson.OPT_SORT_KEYS)
         tools = orjson.dumps(shaped.shown_tools)
         *pieces, last = _without_wrappers(shaped.prompt)
         return cls(b"".join([options, tools, *pieces, memoryview(last)[:-1]]))
@@ -74,14 +99,21 @@ class Prompt:
 
     @cached_property
     def opening(self) -> int:
-        """Its size up to the first reply: what other conversations may share."""
+        """The bytes up to the first reply, which other conversations may share."""
         found = self.data.find(_REPLY)
         return len(self.data) if found < 0 else found
 
     @property
+    def first_question(self) -> int | None:
+        """The offset of the first user message's text, which is where the system text ends."""
+        return self._text_start(self.data.find(_QUESTION))
+
+    @property
     def last_question(self) -> int | None:
-        found = self.data.rfind(_QUESTION)
-        return None if found < 0 else found + len(_QUESTION)
+        """The offset of the last user turn's text. A row of tool results is one such turn."""
+        last_reply = max(self.data.rfind(_REPLY), 0)
+        results = self.data.find(_RESULT, last_reply)
+        return self._text_start(max(self.data.rfind(_QUESTION, last_reply), results))
 
     def point(self, offset: int, tokens: int) -> Point:
         ends = _block_ends()
@@ -96,36 +128,29 @@ class Prompt:
         )
 
     def shares(self, other: Outline) -> int:
-        """The bytes that are surely the same. It errs low, by less than a block."""
-        mine, theirs = self.marks, other.marks
-        if not (mine and theirs and mine[0] == theirs[0]):
-            blocks = 0
-        else:
-            both = range(min(len(mine), len(theirs)))
-            blocks = bisect_left(both, True, key=lambda index: mine[index] != theirs[index])
-        shared = _block_ends()[blocks]
-        return other.end.offset if blocks == len(theirs) and self._passes(other.end) else shared
+        """Returns the bytes that both prompts surely share. It errs low, by less than a block."""
+        shared = _shared_bytes(self.marks, other.marks)
+        has_every_block = shared == _block_ends()[len(other.marks)]
+        return other.end.offset if has_every_block and self._passes(other.end) else shared
 
     def reaches(self, point: Point, shared: int) -> bool:
+        """Tells whether this prompt agrees, up to `point`, with one that shares `shared` bytes."""
         if point.offset <= shared:
             return True
         is_in_next_block = point.offset - shared < max(shared // _BLOCK_SHARE, _SMALLEST_BLOCK)
         return is_in_next_block and self._passes(point)
 
+    def _text_start(self, role_offset: int) -> int | None:
+        if role_offset < 0:
+            return None
+        text = _TEXT_START.search(self.data, max(self.data.rfind(b'{"', 0, role_offset + 1), 0))
+        return text.end() if text else None
+
     def _passes(self, point: Point) -> bool:
         return point.offset <= len(self.data) and self.point(point.offset, point.tokens) == point
 
 
-def rendering_options(shaped: Shaped, traits: TemplateTraits) -> dict[str, object]:
-    """Most templates heed the thinking switch only in the turn that they open."""
-    options = dict(shaped.options.get("chat_template_kwargs") or {})
-    options.pop("tools", None)
-    if not traits.thinking_changes_history:
-        options.pop("enable_thinking", None)
-    return options
-
-
 def _without_wrappers(messages: bytes) -> list[bytes]:
-    """Clients send one message now as a string, and now as a list with one text part."""
+    """Writes each list with one text part as a string. Clients send one message both ways."""
     first, *wrapped = messages.split(_WRAPPER_START)
     return [first, *(_WRAPPER_END.sub(b'"', piece, count=1) for piece in wrapped)]

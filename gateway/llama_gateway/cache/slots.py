@@ -1,135 +1,150 @@
-"""One engine's slots and RAM cache: who uses which slot, and what each is believed to hold.
-
-The engine runs with no slot similarity. So a request that names its slot touches nothing else, and
-one that does not has the engine park an idle slot's state and fetch the best match from RAM.
-"""
+"""One engine's slots: which are in use, what each is believed to hold, and who may move a state."""
 
 import asyncio
-import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
-from llama_gateway.cache.prefixes import Point, Prompt
-from llama_gateway.cache.states import Holdings, LiveState, State
+from llama_gateway.cache.prefixes import Prompt
+from llama_gateway.cache.speeds import Speeds
+from llama_gateway.cache.states import LiveState, State
 from llama_gateway.dialects.base import Form
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.instance import Instance
 from llama_gateway.engine.quirks.stale_checkpoints import OVERWRITE
+from llama_gateway.errors import EngineLost
 from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.tasks import Background, Changes
 
-# Sizes are estimates, and it is better to expect too little of the RAM cache.
-_TRUSTED_SHARE = 0.9
-_MOST_SEEN = 32
+_RECENT_STATES = 32
+# LightRAG's indexing sends hundreds of first turns in a row, and an agent's start three at most.
+_BATCH_JOB_REQUESTS = 6
 
 
 class Slots:
-    def __init__(self, instance: Instance, on_prefetch: Callable[[int], None]) -> None:
+    """The slots of one running engine.
+
+    States move one at a time, under the placement lock, since the engine may choose any idle slot.
+    """
+
+    def __init__(
+        self, instance: Instance, background: Background, on_prefetch: Callable[[int], None]
+    ) -> None:
         self.instance, self.client, self.plan = instance, instance.client, instance.plan
-        count, header = self.plan.model.slots, self.plan.profile.header
-        self.holdings = Holdings([None] * count, self.plan.cache_bytes * _TRUSTED_SHARE)
-        self.seen: deque[State] = deque(maxlen=_MOST_SEEN)
-        self.needs_checkpoints = bool(
-            header and (header.is_recurrent or header.get("attention.sliding_window"))
-        )
+        self.held: list[LiveState | None] = [None] * self.plan.model.slots
+        self.recent: deque[State] = deque(maxlen=_RECENT_STATES)
+        """The last states that were made. Those that are gone still show where prompts part."""
+        self.speeds = Speeds()
         self.unplaced = 0
         """Running requests whose slots are not known, such as those with several results."""
+        self.requests = 0
+        """How many have ended."""
+        self.changes = Changes()
         self.on_prefetch = on_prefetch
-        self._users = [0] * count
-        self._freed = [0.0] * count
-        self._turn = asyncio.Lock()
-        self._waiting = 0
+        self._background = background
+        self._users = [0] * len(self.held)
+        self._is_locked = False
+        self._waiting = self._urgent_waiting = 0
+        self._transfer: asyncio.Task[None] | None = None
 
     @property
     def free(self) -> list[int]:
         return [slot for slot, users in enumerate(self._users) if not users]
 
     @property
-    def is_wanted(self) -> bool:
-        return bool(self._waiting)
+    def is_idle(self) -> bool:
+        """Whether no request is running, or waiting for the placement lock."""
+        return not (any(self._users) or self.unplaced or self._waiting)
 
-    def quiet_for(self, now: float) -> float:
-        """The seconds for which some slot has been free."""
-        quiet = [now - self._freed[slot] for slot in self.free]
-        return 0 if self.unplaced else max(quiet, default=0)
+    @property
+    def is_locked(self) -> bool:
+        return self._is_locked or self._transfer is not None
+
+    @property
+    def is_urgent_waiting(self) -> bool:
+        return bool(self._urgent_waiting)
+
+    @property
+    def is_batch_job(self) -> bool:
+        """Whether the last requests were all first turns, which are unlikely to be continued."""
+        latest = list(self.recent)[-_BATCH_JOB_REQUESTS:]
+        return len(latest) == _BATCH_JOB_REQUESTS and not any(s.is_continued for s in latest)
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """States move one at a time, since the engine may choose any slot that is idle."""
+    async def locked(self, *, is_urgent: bool = False) -> AsyncIterator[None]:
+        """Holds the placement lock. An urgent request gets it before all others that wait."""
         self._waiting += 1
+        self._urgent_waiting += is_urgent
         try:
-            await self._turn.acquire()
+            await self.changes.until(
+                lambda: not self.is_locked and (is_urgent or not self._urgent_waiting)
+            )
+            self._is_locked = True
         finally:
             self._waiting -= 1
+            self._urgent_waiting -= is_urgent
+            if self._waiting or not self._is_locked:
+                self.changes.announce()
         try:
             yield
         finally:
-            self._turn.release()
+            self._is_locked = False
+            self.changes.announce()
+
+    async def transfer(self, work: Callable[[], Awaitable[object]], what: str) -> None:
+        """Runs a save or a load to its end, even if the request that wanted it leaves.
+
+        The engine cannot be stopped in one, so the placement lock stays closed until it is done.
+        """
+
+        async def run() -> None:
+            try:
+                with suppress(EngineLost):  # The next call to the engine will report that.
+                    await work()
+            finally:
+                self._transfer = None
+                self.changes.announce()
+
+        self._transfer = task = self._background.spawn(run, what)
+        await asyncio.wait([task])
 
     def take(self, slot: int) -> None:
         self._users[slot] += 1
-        self.holdings.slots[slot] = None
+        self.held[slot] = None
 
-    def release(self, slot: int | None, state: LiveState | None, now: float) -> None:
+    def release(self, slot: int | None, state: LiveState | None) -> None:
+        """Notes that a request has ended, and what it left in its slot."""
+        self.requests += 1
         if slot is not None:
             self._users[slot] -= 1
-            self._freed[slot] = now
-        if slot is None or self._users[slot]:  # The engine has given its slot to another.
-            self.holdings.park(state)
-        else:
-            self.holdings.slots[slot] = state
+            # With another user, the engine has already given the slot away.
+            self.held[slot] = None if self._users[slot] else state
         if state and state.points is not None:
-            self.seen.append(replace(state, points=(), shaped=None))
+            self.recent.append(replace(state, points=(), shaped=None, reply_ending=b""))
+        self.changes.announce()
 
     def prompt_of(self, shaped: Shaped) -> Prompt:
         return Prompt.of(shaped, self.plan.profile.traits)
 
-    def state_of(
-        self, prompt: Prompt, shaped: Shaped, tokens: tuple[int, int], points: list[Point]
-    ) -> LiveState:
-        """`tokens` are those of the prompt, and those with the reply."""
-        plan, need = self.plan, self.plan.need
-        size = need.sequence_bytes(tokens[1], shaped.turns) if need else 0
-        if need and not plan.binary.can.files_keep_checkpoints:
-            size += need.draft_in_checkpoints(tokens[1], shaped.turns)
-        return LiveState(
-            outline=prompt.outline(tokens[0]),
-            points=tuple(points) if self.needs_checkpoints else None,
-            tokens=tokens[1],
-            size=size,
-            used=time.time(),
-            is_continued=shaped.turns > 1,
-        )
+    def size_of(self, tokens: int, checkpoints: int) -> int:
+        """Estimates the bytes of a state."""
+        if not (need := self.plan.need):
+            return 0
+        size = need.sequence_bytes(tokens, checkpoints)
+        if not self.plan.binary.can.files_keep_checkpoints:
+            size += need.draft_in_checkpoints(tokens, checkpoints)
+        return size
 
-    async def park_one(self) -> int:
-        """Has the engine empty an idle slot of its own choice into RAM. Gives the slot."""
-        await self.wipe_adapters()
-        slot = int((await self._overwrite({}))["id_slot"])
-        self.holdings.displace(slot)
-        return slot
+    async def erase(self, slot: int) -> None:
+        self.held[slot] = None
+        await self.overwrite({"id_slot": slot})
 
-    async def wipe(self, slot: int) -> None:
-        self.holdings.slots[slot] = None
-        await self._overwrite({"id_slot": slot})
+    async def overwrite(self, placement: Json) -> int:
+        """Sends a one-token prompt, which clears a slot's checkpoints on every build.
 
-    async def wipe_adapters(self) -> None:
-        """Some builds' RAM cache would hand such a state to a request without that adapter."""
-        for slot, state in enumerate(self.holdings.slots):
-            if state and state.has_adapter:
-                await self.wipe(slot)
-
-    async def find_chosen(self) -> int:
-        """The slot that the engine chose for the request that has just begun."""
-        slot = await self.client.newest_slot() if len(self._users) > 1 else 0
-        self.holdings.displace(slot)
-        return slot
-
-    def relabel(self, slot: int, old: LiveState, **changes: object) -> LiveState:
-        self.holdings.slots[slot] = state = replace(old, **changes)  # type: ignore[arg-type]
-        return state
-
-    async def _overwrite(self, placement: Json) -> Json:
+        Returns the slot that the engine used.
+        """
         reply: Json = await self.client.complete(Form.NATIVE, OVERWRITE | placement)
         self.on_prefetch(reply.get("timings", {}).get("prompt_n", 0))
-        return reply
+        return int(reply["id_slot"])

@@ -1,70 +1,133 @@
-"""What the engine has read, wherever it lies now: in a slot, in its RAM cache or in a file."""
+"""What the engine has read, wherever it lies now, and how much of it a prompt can reuse."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from llama_gateway.cache.prefixes import Outline, Point, Prompt
 from llama_gateway.shaping.shaped import Shaped
 
+# A lookup examines this many of the states that share most with a prompt.
 _NEAREST = 16
-_MOST_PARKED = 128
-_MOST_PROMPT_BYTES = 16 * 1024**2
+START = Point(0, 0)
 
 
 @dataclass(eq=False, kw_only=True)
 class State:
+    """The engine's state after one prompt and its reply, as far as the gateway knows it."""
+
     outline: Outline
     points: tuple[Point, ...] | None
-    """In order. None for a model that can read on from anywhere."""
+    """Its checkpoints, in order. None for a model that can read on from anywhere."""
     tokens: int
-    """With its last reply."""
+    """With the reply. Fewer than the prompt's if the prefill was abandoned."""
     size: int
     used: float
     is_continued: bool
     """It has had a second turn, or several prompts begin with it."""
+    is_beginning: bool = False
+    """It ends where conversations part, so none of them replaces it."""
+    is_paused: bool = False
+    reply_ending: bytes = b""
+    """The reply's last characters as JSON, to tell apart two replies to one prompt. Not stored."""
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether its prefill was abandoned or paused."""
+        return self.tokens < self.outline.end.tokens
+
+    def facts(self) -> dict[str, Any]:
+        """Returns the fields that a state keeps wherever it moves."""
+        return {field.name: getattr(self, field.name) for field in fields(State)}
+
+    def replaces(self, older: "State") -> bool:
+        """Tells whether this is the same conversation as `older`, at the same turn or a later."""
+        is_alike = older.is_beginning == self.is_beginning and older is not self
+        if self.is_beginning:
+            return is_alike and older.outline.end == self.outline.end
+        return is_alike and self.outline.may_extend(older.outline)
 
 
 @dataclass(eq=False, kw_only=True)
 class LiveState(State):
+    """A state inside the engine: in a slot, or in the engine's own RAM cache."""
+
     shaped: Shaped | None = None
-    """Until it has been offered to a file. Only its prompt can fetch it from the RAM cache."""
+    """Its request, for as long as saving it may still be tried."""
+    clearing: object = None
+    """The last `cache clear` before it was read. After another, it may not be saved."""
     awaits_tool: bool = False
-    is_paused: bool = False
     has_adapter: bool = False
+    may_be_evicted: bool = False
+    """By the estimated sizes, the engine's RAM cache has had to drop it."""
 
 
 SomeState = TypeVar("SomeState", bound=State)
 _Found = TypeVar("_Found", bound=State, covariant=True)
 
 
+class StateStore(ABC, Generic[SomeState]):
+    """A place where states lie while no slot holds them.
+
+    Whoever calls `put` or `load` holds the placement lock, and the slot is idle.
+    """
+
+    @property
+    @abstractmethod
+    def states(self) -> Sequence[SomeState]:
+        """The states that it is believed to hold."""
+
+    @abstractmethod
+    async def put(self, slot: int) -> int | None:
+        """Takes in a slot's state. Returns the slot that it came from, or None on failure."""
+
+    @abstractmethod
+    async def load(self, state: SomeState, slot: int) -> int | None:
+        """Brings a state into a slot. Returns the slot that it went to, or None on failure."""
+
+    @abstractmethod
+    async def drop(self, state: SomeState) -> None:
+        """Forgets a state."""
+
+
 class Match(NamedTuple, Generic[_Found]):
+    """What one state offers to one prompt."""
+
     state: _Found
     shared: int
-    """Bytes."""
+    """The bytes that the two prompts share."""
     resume: Point
-    """The last place that the prompt could be read on from."""
+    """The last place from which the engine could read on."""
 
     @property
     def is_whole(self) -> bool:
+        """Whether the prompt begins with all of the state's prompt."""
         return self.shared == self.state.outline.end.offset
+
+    def is_own(self, prompt: Prompt) -> bool:
+        """Tells whether the state is of the prompt's own conversation."""
+        return self.is_whole or self.shared > prompt.opening
 
     @property
     def shared_tokens(self) -> int:
-        return tokens_at(self.state.outline, self.shared)
-
-
-START = Point(0, 0)
-
-
-def tokens_at(outline: Outline, offset: int) -> int:
-    return outline.end.tokens * offset // max(outline.end.offset, 1)
+        return self.state.outline.tokens_at(self.shared)
 
 
 def match(prompt: Prompt, state: SomeState) -> Match[SomeState]:
-    shared = prompt.shares(state.outline)
+    """Works out from where the engine could read this prompt on, given this state."""
+    end, shared = state.outline.end, prompt.shares(state.outline)
+    if shared == end.offset:
+        has_reply = state.reply_ending and prompt.data.find(state.reply_ending, shared) >= 0
+        is_resumed = state.is_paused and shared == len(prompt.data)
+        if has_reply or is_resumed:
+            return Match(state, shared, end._replace(tokens=state.tokens))
+    shared_tokens = state.outline.tokens_at(shared)
     if state.points is None:
-        return Match(state, shared, Point(shared, tokens_at(state.outline, shared)))
+        return Match(state, shared, Point(shared, min(shared_tokens, state.tokens)))
+    if state.is_partial and state.tokens <= shared_tokens:
+        return Match(state, shared, Point(end.offset * state.tokens // end.tokens, state.tokens))
     for point in reversed(state.points) if shared else ():
         if prompt.reaches(point, shared):
             return Match(state, max(shared, point.offset), point)
@@ -72,59 +135,28 @@ def match(prompt: Prompt, state: SomeState) -> Match[SomeState]:
 
 
 def matches(prompt: Prompt, states: Sequence[SomeState]) -> list[Match[SomeState]]:
-    """Of those that could matter: the ones that it contains, and the few that share most."""
+    """Matches a prompt with each of the states that could matter to it."""
+    return [match(prompt, state) for state in nearest(prompt.marks, states)]
+
+
+def best(found: Iterable[Match[SomeState]]) -> Match[SomeState] | None:
+    """Returns the match that reuses most tokens, and of equal ones the newest."""
+    return max(found, key=lambda one: (one.resume.tokens, one.state.used), default=None)
+
+
+def nearest(marks: "array[int]", states: Sequence[SomeState]) -> Sequence[SomeState]:
+    """Returns the states whose prompts lie within these marks, and the few that share most."""
     if len(states) <= _NEAREST:
-        return [match(prompt, state) for state in states]
-    mine = prompt.marks
+        return states
     rows = [(state, state.outline.marks) for state in states]
-    within = [
-        s for s, marks in rows if 0 < (n := len(marks)) <= len(mine) and marks[-1] == mine[n - 1]
-    ]
-    low, high, nearest = 0, len(mine), []
+    within = [s for s, its in rows if 0 < (n := len(its)) <= len(marks) and its[-1] == marks[n - 1]]
+    # A binary search for the first block that few enough of them still share.
+    low, high, closest = 0, len(marks), []
     while low < high:
         block = (low + high) // 2
-        deeper = [row for row in rows if len(row[1]) > block and row[1][block] == mine[block]]
+        deeper = [row for row in rows if len(row[1]) > block and row[1][block] == marks[block]]
         if len(deeper) > _NEAREST:
             rows, low = deeper, block + 1
         else:
-            nearest, high = deeper, block
-    chosen = dict.fromkeys([*within, *(state for state, _ in (*nearest, *rows[-_NEAREST:]))])
-    return [match(prompt, state) for state in chosen]
-
-
-@dataclass
-class Holdings:
-    """What one engine is believed to hold. Its RAM cache cannot be listed, so it is mirrored."""
-
-    slots: list[LiveState | None]
-    ram_limit: float
-    parked: list[LiveState] = field(default_factory=list)
-    """Oldest first, which is the order in which the engine drops them."""
-
-    @property
-    def states(self) -> list[LiveState]:
-        return [*filter(None, self.slots), *self.parked]
-
-    def can_park(self, state: LiveState) -> bool:
-        return state.size <= self.ram_limit
-
-    def park(self, state: LiveState | None) -> None:
-        if not state or not self.can_park(state):
-            return
-        self.parked = [*self.parked[-_MOST_PARKED:], state]
-        while sum(other.size for other in self.parked) > self.ram_limit:
-            del self.parked[0]
-        room = _MOST_PROMPT_BYTES
-        for other in reversed(self.parked):
-            room -= len(other.shaped.prompt) if other.shaped else 0
-            if room < 0 and other is not state:
-                other.shaped = None
-
-    def displace(self, slot: int) -> None:
-        """The engine chose this slot itself, and so has parked what it held."""
-        state, self.slots[slot] = self.slots[slot], None
-        self.park(state)
-
-    def forget(self, state: LiveState) -> None:
-        self.parked = [other for other in self.parked if other is not state]
-        self.slots = [None if other is state else other for other in self.slots]
+            closest, high = deeper, block
+    return list(dict.fromkeys([*within, *(state for state, _ in (*closest, *rows[-_NEAREST:]))]))

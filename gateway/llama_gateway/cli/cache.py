@@ -7,7 +7,7 @@ import typer
 from llama_gateway.cli import options
 
 if TYPE_CHECKING:
-    from llama_gateway.cache.store import Store
+    from llama_gateway.cache.disk_folder import DiskFolder
 
 app = typer.Typer(help="Look at the warm cache, or delete it.", no_args_is_help=True)
 
@@ -25,7 +25,7 @@ def list_entries(
     from llama_gateway.launch.advice import size_text
 
     held = (
-        Remote.find(url, api_key, config).ask("/admin/cache") if url else _store(config).describe()
+        Remote.find(url, api_key, config).ask("/admin/cache") if url else _folder(config).describe()
     )
     if as_json:
         print(json.dumps(held, indent=2))
@@ -40,6 +40,8 @@ def list_entries(
     )
     sizes = [size_text(held[key]) for key in ("bytes", "limit", "written_today")]
     print("{} held, of {}. {} written in the last day.".format(*sizes))
+    if held.get("ram_bytes"):
+        print(f"{size_text(held['ram_bytes'])} more lie in RAM.")
 
 
 @app.command()
@@ -53,13 +55,13 @@ def clear(
     if url:
         freed = Remote.find(url, api_key, config).ask("/admin/cache/clear", {})["bytes"]
     else:
-        freed = _store(config).clear()
+        freed = _folder(config).clear()
     print(f"Deleted {size_text(freed)}.")
 
 
-def _store(config: str | None) -> "Store":
-    from llama_gateway.cache.store import Store
+def _folder(config: str | None) -> "DiskFolder":
+    from llama_gateway.cache.disk_folder import DiskFolder
     from llama_gateway.config.loading import ConfigSource
 
     settings = ConfigSource.choose(config).load()
-    return Store(lambda: settings)
+    return DiskFolder(lambda: settings)

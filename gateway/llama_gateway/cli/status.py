@@ -48,6 +48,8 @@ def status(
             print(f"\n{name} is waiting for {model['waiting_for']}.")
         if model["last_error"]:
             print(f"\nLast error of {name}: {model['last_error']}")
+    if report.get("cache_warning"):
+        print(f"\n{report['cache_warning']}")
     if report["config_error"]:
         print(f"\nThe last reload was refused: {report['config_error']}")
 

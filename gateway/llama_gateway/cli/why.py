@@ -19,6 +19,7 @@ _BY_CACHE_REASON = {
     "evicted": "Raise `limits.warm_cache`, `limits.warm_cache_writes` or --cache-ram. The log says "
     "if saving fails.",
     "lost": "This happens once after a crash or a change of build. `status` has the last error.",
+    "unexplained": "None is known. The gateway's log says if saving or restoring failed.",
 }
 _BY_PHASE = {
     "queued": "Others were ahead of it. Give it a high priority, or batch work a low one.",

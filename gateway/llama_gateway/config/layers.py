@@ -18,6 +18,7 @@ from pydantic_settings import (
 
 from llama_gateway.config.document import parse_mapping, plain
 from llama_gateway.config.settings import Settings
+from llama_gateway.config.values import is_off
 
 VARIABLE_PREFIX = "LLAMA_GATEWAY_"
 _MAPPINGS = ("limits", "models", "aliases")
@@ -50,7 +51,9 @@ class _Variables(EnvSettingsSource):
         name = VARIABLE_PREFIX + field_name.upper()
         if field_name in _MAPPINGS:
             value = plain(parse_mapping(text, name))
-        elif field_name in ("engine", "state_dir") and not text.startswith("~"):
+        elif field_name == "ram_dir" and is_off(text):
+            value = text
+        elif field_name in ("engine", "state_dir", "ram_dir") and not text.startswith("~"):
             # A variable's path starts from the working directory, not from the file.
             value = Path((field_name == "engine" and shutil.which(text)) or text).absolute()
         else:

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -252,6 +253,10 @@ class Settings(Section):
     releases_url: v.UrlOrOff = "https://api.github.com/repos/ggml-org/llama.cpp"
     state_dir: v.LocalPath = Field(
         default_factory=lambda: platformdirs.user_state_path(APP_NAME, appauthor=False)
+    )
+    ram_dir: v.PathOrOff = Field(
+        default_factory=lambda: Path("/dev/shm") if sys.platform == "linux" else None,
+        description="A tmpfs folder for the cached conversations that stay in RAM, or `off`",
     )
     max_loaded: v.PositiveOrAuto = 1
     unknown_model: Literal["default", "error"] = "default"

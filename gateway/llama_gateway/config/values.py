@@ -177,6 +177,10 @@ def _path(value: object, info: ValidationInfo) -> Path:
     return resolve_path(value, folder_of(info))
 
 
+def _path_or_off(value: object, info: ValidationInfo) -> Path | None:
+    return None if value is None or is_off(value) else _path(value, info)
+
+
 Seconds = Annotated[float, Field(ge=0), BeforeValidator(parse_seconds), _NUMBER_OR_TEXT]
 Timeout = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds), _NUMBER_OR_TEXT]
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(parse_count), _NUMBER_OR_TEXT]
@@ -186,6 +190,9 @@ CountOrAuto = Annotated[int | Literal["auto"], _or_auto(Count), _NUMBER_OR_TEXT]
 PositiveOrAuto = Annotated[int | Literal["auto"], _or_auto(Positive), _NUMBER_OR_TEXT]
 SizeOrAuto = Annotated[int | Literal["auto"], PlainValidator(_size_or_auto), _NUMBER_OR_TEXT]
 LocalPath = Annotated[Path, BeforeValidator(_path)]
+PathOrOff = Annotated[
+    Path | None, PlainValidator(_path_or_off), WithJsonSchema({"type": ["string", "boolean"]})
+]
 Program = Annotated[Path, BeforeValidator(_program)]
 UrlOrOff = Annotated[
     str, BeforeValidator(_url_or_off), WithJsonSchema({"type": ["string", "boolean"]})

@@ -28,6 +28,8 @@ class Activity:
         self.unseen_waits = Waits()
         """For work that shows no tokens: a prefill, or an unstreamed call."""
         self.unstreamed_generations = Waits()
+        self.file_transfers = Waits()
+        """Saves and restores. The engine does nothing else meanwhile, in any slot."""
         self.completed = 0
         self.last_completed = 0.0
         self._images = 0

@@ -167,10 +167,12 @@ class EngineClient:
                 yield EventStream(response, self.activity, self._refuse)
 
     async def save_slot(self, slot: int, filename: str) -> Any:
-        return await self._work(f"/slots/{slot}?action=save", {"filename": filename})
+        with self.activity.file_transfers:
+            return await self._work(f"/slots/{slot}?action=save", {"filename": filename})
 
     async def restore_slot(self, slot: int, filename: str) -> Any:
-        return await self._work(f"/slots/{slot}?action=restore", {"filename": filename})
+        with self.activity.file_transfers:
+            return await self._work(f"/slots/{slot}?action=restore", {"filename": filename})
 
     async def erase_slot(self, slot: int) -> None:
         await self._work(f"/slots/{slot}?action=erase", {})

@@ -33,8 +33,11 @@ log = logging.getLogger(__name__)
 class CacheHooks(Protocol):
     """What carries conversations from one run of the engine to the next."""
 
-    def launch_flags(self, plan: Plan) -> list[str]: ...
-    def serving(self, instance: Instance) -> AbstractAsyncContextManager[None]: ...
+    def launching(self, plan: Plan) -> AbstractAsyncContextManager[list[str]]:
+        """Surrounds the engine's whole life, and gives the flags that the cache needs."""
+
+    def serving(self, instance: Instance) -> AbstractAsyncContextManager[None]:
+        """Surrounds the time in which the engine is ready."""
 
 
 class Supervisor:
@@ -96,6 +99,9 @@ class Supervisor:
             launch_settings(old) != launch_settings(new)
             or before.engine_of(self.name) != after.engine_of(self.name)
             or (new.warm_cache and not old.warm_cache)
+            or before.ram_dir != after.ram_dir
+            # Without files, the engine needs its own prompt cache back.
+            or bool(self.plan and self.plan.ram_dir and old.warm_cache and not new.warm_cache)
         )
 
     @property
@@ -169,18 +175,19 @@ class Supervisor:
         learned = self._unproven.pop(facts.learned_file, None) or facts.remembered()
         plan = facts.plan(learned)
         self._announce(plan)
-        flags = [*self._cache.launch_flags(plan), *repeated_embedding.launch_flags(plan)]
         owner = Owner(lambda: self._config.keys.stall_timeout, self.log.append, self._on_failure)
-        self.instance = Instance(self._host, plan, settings.folder, owner, flags)
-        try:
-            async with self.instance.running() as instance:
-                failure = await self._bring_up(instance)
-                if was_ready := failure is None:
-                    if learned.steps:
-                        write_record(facts.learned_file, learned)
-                    failure = await self._serve(instance)
-        finally:
-            self.instance = None
+        async with self._cache.launching(plan) as cache_flags:
+            flags = [*cache_flags, *repeated_embedding.launch_flags(plan)]
+            self.instance = Instance(self._host, plan, settings.folder, owner, flags)
+            try:
+                async with self.instance.running() as instance:
+                    failure = await self._bring_up(instance)
+                    if was_ready := failure is None:
+                        if learned.steps:
+                            write_record(facts.learned_file, learned)
+                        failure = await self._serve(instance)
+            finally:
+                self.instance = None
         if not failure or self.state is State.STOPPING:
             return 0
         in_a_row = self._failures_in_a_row

@@ -14,6 +14,8 @@ _DEADLOCK_AFTER = 3
 _BUSY_SHARE = 0.1
 # A hung GPU can spin a core, so being busy excuses silence for only this many time-outs.
 _BUSY_PATIENCE = 10
+# A state of 4 GiB takes this many seconds on a disk that moves 2.5 MB a second.
+_LONGEST_TRANSFER = 1800
 
 
 class StallWatch:
@@ -24,7 +26,7 @@ class StallWatch:
         self._is_loading = True
         self._was_closed = False
         self._answered, self._cpu = 0, 0.0
-        self._silent = self._unhealthy = self._excused = 0.0
+        self._silent = self._unhealthy = self._excused = self._on_disk = 0.0
 
     def loaded(self) -> None:
         self._is_loading = False
@@ -36,10 +38,27 @@ class StallWatch:
             with suppress(Unavailable):  # The gateway's own shortage says nothing of the engine.
                 health = await self._client.health(timeout=interval)
                 # Capped, so that a laptop's sleep does not count against the engine.
-                if failure := self._judge(health, min(now() - began, 2 * interval)):
+                elapsed = min(now() - began, 2 * interval)
+                if health is Health.READY and await self._waits_for_disk(elapsed):
+                    continue
+                if failure := self._judge(health, elapsed):
                     return failure
                 if health is Health.READY and await self._is_deadlocked():
                     return Failure(Cause.KILLED, "llama-server hangs, as it can on SIGTERM.")
+
+    async def _waits_for_disk(self, elapsed: float) -> bool:
+        """Tells whether a save or a restore explains the silence of an engine that is well.
+
+        The tokenizer is asked because it needs the lock that a deadlocked engine holds.
+        """
+        is_transferring = bool(self._client.activity.file_transfers.open)
+        self._on_disk = self._on_disk + elapsed if is_transferring else 0
+        if is_transferring and self._on_disk < _LONGEST_TRANSFER:
+            with suppress(TimeoutError, EngineLost, ApiError):
+                async with asyncio.timeout(_DEADLOCK_AFTER):
+                    await self._client.tokenize("")
+                    return True
+        return False
 
     async def _is_deadlocked(self) -> bool:
         """Its signal handler can wait for a lock that it holds itself, while /health passes."""

@@ -98,7 +98,7 @@ def _memory_warnings(plan: Plan) -> Iterator[str]:
             f"{size_text(hardware.memlock_limit)}. Raise it (`ulimit -l unlimited`, or "
             "LimitMEMLOCK=infinity under systemd), or remove the flag."
         )
-    if host > GIB and value_of(plan.flags, "--cache-ram") == "-1":
+    if host > GIB and value_of(plan.model.args, "--cache-ram") == "-1":
         yield "`--cache-ram -1` lets the prompt cache fill all RAM. Remove it to have it sized."
 
 

@@ -26,6 +26,14 @@ class Device:
 
 
 @dataclass(frozen=True)
+class RamDir:
+    """A writable folder whose files lie in RAM, and the size of its file system in bytes."""
+
+    path: Path
+    size: int
+
+
+@dataclass(frozen=True)
 class Hardware:
     ram: int
     ram_available: int
@@ -36,6 +44,7 @@ class Hardware:
     memlock_limit: int | None = None
     engine_config: Path | None = None
     """llama.cpp's system-wide config.ini, if there is one."""
+    ram_dir: RamDir | None = None
 
     @property
     def vram(self) -> int:
@@ -64,7 +73,9 @@ def parse_devices(listing: str) -> tuple[Device, ...]:
     )
 
 
-def read_hardware(binary: Binary, env: dict[str, str] | None = None) -> Hardware:
+def read_hardware(
+    binary: Binary, env: dict[str, str] | None = None, ram_dir: Path | None = None
+) -> Hardware:
     memory = psutil.virtual_memory()
     ram = min(memory.total, _container_limit() or memory.total)
     return Hardware(
@@ -74,7 +85,14 @@ def read_hardware(binary: Binary, env: dict[str, str] | None = None) -> Hardware
         gpu_vendors=gpu_vendors(),
         memlock_limit=_memlock_limit(),
         engine_config=next(_system_folder().glob("llama.cpp/config.ini"), None),
+        ram_dir=_inspect_ram_dir(ram_dir),
     )
+
+
+def _inspect_ram_dir(path: Path | None) -> RamDir | None:
+    if sys.platform == "win32" or not path or not path.is_dir() or not os.access(path, os.W_OK):
+        return None
+    return RamDir(path, shutil.disk_usage(path).total)
 
 
 def gpu_vendors(root: Path = Path("/")) -> tuple[str, ...]:

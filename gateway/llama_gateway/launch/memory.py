@@ -49,18 +49,19 @@ class Estimate:
         state = self.kv + self.recurrent + self.expert_cache
         return self.weights + state + self.projector + self.compute
 
-    def sequence_bytes(self, tokens: int, turns: int | None = 1) -> int:
-        """One conversation's state. With no `turns`, it is without its checkpoints."""
-        checkpoints = 0 if turns is None else self._checkpoints_after(turns)
-        return self.kv_per_token * tokens + self.recurrent_per_sequence * (1 + checkpoints)
+    @property
+    def most_checkpoints(self) -> int:
+        """The number of checkpoints that the engine keeps for one slot."""
+        return self.checkpoints_per_sequence // max(self.recurrent_per_sequence, 1)
 
-    def draft_in_checkpoints(self, tokens: int, turns: int) -> int:
-        """Older builds copy the draft's KV cache, as it then was, into each."""
-        return self.draft_kv_per_token * tokens * self._checkpoints_after(turns) * 3 // 4
+    def sequence_bytes(self, tokens: int, checkpoints: int) -> int:
+        """The size of one conversation's state, after so many checkpoints have been made."""
+        kept = min(checkpoints, self.most_checkpoints)
+        return self.kv_per_token * tokens + self.recurrent_per_sequence * (1 + kept)
 
-    def _checkpoints_after(self, turns: int) -> int:
-        most = self.checkpoints_per_sequence // max(self.recurrent_per_sequence, 1)
-        return min(turns + 2, most)
+    def draft_in_checkpoints(self, tokens: int, checkpoints: int) -> int:
+        """The bytes that older builds add, by copying the draft's KV cache into each checkpoint."""
+        return self.draft_kv_per_token * tokens * min(checkpoints, self.most_checkpoints) * 3 // 4
 
 
 def is_sure_of(header: Header) -> bool:

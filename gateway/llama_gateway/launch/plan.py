@@ -1,7 +1,8 @@
 """The launch plan: a pure function of settings, model, binary, hardware and past failures."""
 
+import math
 from dataclasses import dataclass
-from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 from llama_gateway.catalog.header import Header
@@ -54,6 +55,10 @@ class Plan:
     """`all` puts every layer on the GPU, whether or not it fits."""
     need: memory.Estimate | None
     host_bytes: int
+    cache_bytes: float
+    """The RAM for conversations that are not in a slot, as `--cache-ram` gave it."""
+    ram_dir: Path | None
+    """Where the gateway keeps those conversations as files. None if the engine keeps them."""
 
     @property
     def argv(self) -> list[str]:
@@ -65,10 +70,16 @@ class Plan:
         cards = () if memory.stays_on_cpu(self.flags) else self.hardware.devices
         return ", ".join(card.description for card in cards) or "CPU"
 
-    @cached_property
-    def cache_bytes(self) -> float:
-        limit = number_of(self.flags, "--cache-ram", 0)
-        return float("inf") if limit < 0 else limit * MIB
+    @property
+    def shares_context(self) -> bool:
+        """Whether several slots take their cells from one pool, as with `--kv-unified`."""
+        return self.model.slots > 1 and is_unified(self.flags)
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Whether the model can go back in a prompt only to where a checkpoint was made."""
+        header = self.profile.header
+        return bool(header and (header.is_recurrent or header.get("attention.sliding_window")))
 
     @property
     def expert_cache_room(self) -> int:
@@ -119,9 +130,10 @@ def plan_launch(
         sizes = {"context": total // model.slots, "slots": model.slots, "draft": draft}
         need = memory.estimate(header, planner.flags, **sizes, projector=profile.projector_bytes)
         host = memory.host_bytes(need, header, hardware, planner.flags)
-    planner.size_prompt_cache(
+    cache_bytes = planner.size_prompt_cache(
         memory.size_cache_ram(host + (need.checkpoints if need else 0), hardware)
     )
+    ram_dir = planner.place_prompt_cache(cache_bytes, hardware)
     leading = [
         Flag.of("--model", profile.path),
         *([Flag.of("--mmproj", profile.projector)] if profile.projector else []),
@@ -129,9 +141,20 @@ def plan_launch(
         Flag.of("--parallel", model.slots),
     ]
     flags = (*leading, *translate(planner.flags, binary, context, planner.notes))
-    notes = tuple(planner.notes)
     return Plan(
-        binary, profile, model, hardware, flags, notes, context, draft, placement, need, host
+        binary=binary,
+        profile=profile,
+        model=model,
+        hardware=hardware,
+        flags=flags,
+        notes=tuple(planner.notes),
+        context=context,
+        draft=draft,
+        placement=placement,
+        need=need,
+        host_bytes=host,
+        cache_bytes=cache_bytes,
+        ram_dir=ram_dir,
     )
 
 
@@ -249,16 +272,39 @@ class _Planner:
         # A cancelled request holds its thread for a while, and /health must still get one.
         self._default("--threads-http", self._model.slots + 16)
 
-    def size_prompt_cache(self, mebibytes: int) -> None:
+    def size_prompt_cache(self, mebibytes: int) -> float:
+        """Returns the bytes of RAM for cached conversations. A user's `--cache-ram` wins."""
         if self._model.kind != "chat":
             self._default("--cache-ram", 0)
-            return
-        if self._default("--cache-ram", mebibytes):
+        elif self._default("--cache-ram", mebibytes):
             self.notes.append(f"The prompt cache gets {mebibytes} MiB of the RAM that is left.")
+        limit = number_of(self.flags, "--cache-ram", 0) if self._binary.has("--cache-ram") else 0
+        return math.inf if limit < 0 else limit * MIB
+
+    def place_prompt_cache(self, cache_bytes: float, hardware: Hardware) -> Path | None:
+        """Returns the folder in which the gateway keeps cached conversations, if it can.
+
+        That takes a tmpfs with room for them, and a build whose slot files hold checkpoints.
+        Otherwise the engine keeps them, and parks a slot's state whenever no slot is named.
+        """
+        if self._model.kind != "chat":
+            return None
+        folder, can = hardware.ram_dir, self._binary.can
+        if folder and cache_bytes and self._model.warm_cache and can.files_keep_checkpoints:
+            if folder.size >= cache_bytes or cache_bytes == math.inf:
+                self._replace("--cache-ram", 0)
+                self.notes.append(
+                    f"The gateway keeps the prompt cache in {folder.path}, within the size that "
+                    "--cache-ram gives it, so the engine's own is off."
+                )
+                return folder.path
+            self.notes.append(
+                f"{folder.path} holds only {folder.size // MIB} MiB, so the engine keeps the "
+                "prompt cache itself, which reads more again. Enlarge it (in Docker, with "
+                "`shm_size`), or set `ram_dir`."
+            )
         self._default("--slot-prompt-similarity", 0)
-        if self._model.slots > 1:
-            self._drop("--cache-idle-slots", "the gateway decides when a slot's state is parked")
-            self._default("--no-cache-idle-slots")
+        return None
 
     def _default(self, name: str, *values: object) -> bool:
         """Add the flag, unless the user gave it or the build lacks it."""

@@ -37,7 +37,7 @@ def load_binary(settings: Settings, model: ModelSettings) -> Binary:
 def gather_facts(
     settings: Settings, model: ModelSettings, profile: Profile, binary: Binary
 ) -> Facts:
-    hardware = read_hardware(binary, model.env)
+    hardware = read_hardware(binary, model.env, settings.ram_dir)
     file = learned_path(settings.state_dir, model, profile, binary, hardware)
     return Facts(model, profile, binary, hardware, file)
 

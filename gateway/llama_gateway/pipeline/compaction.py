@@ -4,7 +4,7 @@ import re
 
 import orjson
 
-from llama_gateway.cache.thread_tools import ThreadTools
+from llama_gateway.conversations.thread_tools import ThreadTools
 from llama_gateway.pipeline.call import Call
 
 # It stands in JSON, which may itself be a string inside JSON.

@@ -7,7 +7,8 @@ reliably only then, and only a stream shows progress.
 import asyncio
 from dataclasses import replace
 
-from llama_gateway.cache.seat import Fork, Outcome, Seat
+from llama_gateway.cache.claim import Outcome, SlotClaim
+from llama_gateway.cache.stops import Stop
 from llama_gateway.dialects.base import Dialect, Form
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.client import EventStream
@@ -18,8 +19,8 @@ from llama_gateway.pipeline.attempts import Job, Paused
 from llama_gateway.pipeline.budget import budget_after_prefill, fit_budget
 from llama_gateway.pipeline.call import Call
 from llama_gateway.pipeline.filters import Filters
-from llama_gateway.pipeline.forks import read_fork
 from llama_gateway.pipeline.outlet import Outlet
+from llama_gateway.pipeline.prefix_reading import read_to_stop
 from llama_gateway.pipeline.resuming import Resumer, end_of_inline_thought
 from llama_gateway.pipeline.transcript import Transcript
 from llama_gateway.pool.lease import Lease
@@ -30,6 +31,8 @@ from llama_gateway.telemetry.records import Phase
 
 # So few tokens fit a socket's buffer, so a slow reader cannot hold the slot with them.
 _SHORT_REPLY = 256
+# So many of a reply's last tokens tell it from another reply to the same prompt.
+_ENDING_PIECES = 16
 
 
 class Generation(Job):
@@ -92,23 +95,24 @@ class Generation(Job):
         shaped = await self._next_request(instance)
         transcript.begin_run()
         self._is_pausing = False
-        seating = lease.model.cache.seat(
+        claiming = lease.model.cache.claim(
             instance,
             self._shaped,
             self._outcome,
             record,
+            session=self._call.session,
             is_urgent=lease.is_urgent,
             is_streamed=True,
         )
         try:
-            async with seating as seat:
-                if seat.fork and not transcript.has_output:
-                    await self._read_fork(instance, seat, seat.fork)
+            async with claiming as claim:
+                for stop in () if transcript.has_output else claim.stops:
+                    await self._read_to_stop(instance, claim, stop)
                 with instance.exact_matches.remembering(
                     shaped.request, lambda: (transcript.run_tokens, transcript.progress)
                 ):
                     # In a task of its own, each token wakes three frames and not a dozen.
-                    await asyncio.create_task(self._stream(instance, shaped, seat))
+                    await asyncio.create_task(self._stream(instance, shaped, claim))
         except EngineLost:
             if not (self._resumer and self.width == 1 and self._resumer.is_complete()):
                 raise
@@ -121,10 +125,14 @@ class Generation(Job):
     def _outcome(self) -> Outcome:
         transcript = self._transcript
         return Outcome(
-            transcript.progress, transcript.run_tokens, transcript.has_tool_call, self._is_pausing
+            transcript.progress,
+            transcript.run_tokens,
+            awaits_tool=transcript.has_tool_call,
+            is_paused=self._is_pausing,
+            text="".join((transcript.content or transcript.reasoning)[-_ENDING_PIECES:]),
         )
 
-    async def _read_fork(self, instance: Instance, seat: Seat, fork: Fork) -> None:
+    async def _read_to_stop(self, instance: Instance, claim: SlotClaim, stop: Stop) -> None:
         resumer = self._resumer if self._lease.may_be_paused else None
 
         async def on_progress(chunk: Json) -> None:
@@ -132,7 +140,7 @@ class Generation(Job):
             self._lease.set_pausable(bool(resumer and resumer.may_pause(instance)))
 
         try:
-            await read_fork(instance, seat, fork, self._lease, on_progress)
+            await read_to_stop(instance, claim, stop, self._lease, on_progress)
         except Paused:
             assert resumer
             self._is_pausing = True
@@ -161,23 +169,25 @@ class Generation(Job):
             return shaped.with_options(exact_match.BYPASS, exact_match.ADJUSTMENT)
         return shaped
 
-    async def _stream(self, instance: Instance, shaped: Shaped, seat: Seat) -> None:
+    async def _stream(self, instance: Instance, shaped: Shaped, claim: SlotClaim) -> None:
         lease, transcript, matches = self._lease, self._transcript, instance.exact_matches
         resumer = self._resumer if lease.may_be_paused else None
         self._call.record.adjust(shaped.adjustments)
-        request = shaped.request | seat.placement
+        request = shaped.request | claim.placement
         opening = instance.client.stream(shaped.form, request, has_images=shaped.has_images)
         async with opening as stream:
             chunks = await stream.read()
-            await seat.begun()
-            if file := await seat.better_file(chunks[0].get("prompt_progress") if chunks else None):
+            await claim.begun()
+            if file := await claim.better_file(
+                chunks[0].get("prompt_progress") if chunks else None
+            ):
                 stream.close()
-                await seat.restore(file)
-                return await self._stream(instance, shaped, seat)
+                await claim.restore(file)
+                return await self._stream(instance, shaped, claim)
             if matches.has_struck(chunks, has_prefill=bool(self._shaped.prefill)):
                 stream.close()
                 afresh = shaped.with_options(exact_match.BYPASS, exact_match.ADJUSTMENT)
-                return await self._stream(instance, afresh, seat)
+                return await self._stream(instance, afresh, claim)
             # In a prefill nothing arrives for a whole batch, so the pause cannot wait for it.
             lease.when_asked_to_pause(lambda: None if transcript.run_tokens else stream.close())
             while chunks:

@@ -67,7 +67,7 @@ class Resumer:
         if not progress or not plan.need or self.is_complete() or not self.can_continue(instance):
             return False
         tokens = progress["total"] + transcript.run_tokens
-        if plan.need.sequence_bytes(tokens, self._shaped.turns) > plan.cache_bytes:
+        if plan.need.sequence_bytes(tokens, self._shaped.turns + 2) > plan.cache_bytes:
             return False  # All of it would be read again.
         if transcript.run_tokens:
             return self._furthest_read is None or self._has_had_its_turn()

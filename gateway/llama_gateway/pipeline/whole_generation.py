@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llama_gateway.cache.seat import Outcome
+from llama_gateway.cache.claim import Outcome
 from llama_gateway.dialects.base import Dialect, Form
 from llama_gateway.dialects.custom_calls import CustomCalls
 from llama_gateway.dialects.wire import Json
@@ -60,11 +60,17 @@ class WholeGeneration(Job):
             shaped = shaped.with_options(exact_match.BYPASS, exact_match.ADJUSTMENT)
         record.adjust(shaped.adjustments)
         lease = self._lease
-        async with lease.model.cache.seat(
-            instance, shaped, self._outcome, record, is_urgent=lease.is_urgent, is_streamed=False
-        ) as seat:
-            request = shaped.request | seat.placement
-            await seat.begun()
+        async with lease.model.cache.claim(
+            instance,
+            shaped,
+            self._outcome,
+            record,
+            session=self._call.session,
+            is_urgent=lease.is_urgent,
+            is_streamed=False,
+        ) as claim:
+            request = shaped.request | claim.placement
+            await claim.begun()
             with matches.remembering(shaped.request, lambda: (record.tokens["generated"], None)):
                 reply = await instance.client.complete(
                     shaped.form, request, has_images=shaped.has_images

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from llama_gateway.cache.keeper import Surroundings, WarmCache
+from llama_gateway.cache.warm_cache import Surroundings, WarmCache
 from llama_gateway.catalog.profile import Profile
 from llama_gateway.config.model_config import ModelConfig
 from llama_gateway.config.settings import ModelSettings, Settings

@@ -5,12 +5,11 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from llama_gateway.cache.conversations import Conversations
-from llama_gateway.cache.keeper import Surroundings
-from llama_gateway.cache.store import Store
-from llama_gateway.cache.thread_tools import ThreadTools
+from llama_gateway.cache.warm_cache import SharedCache, Surroundings
 from llama_gateway.catalog.progress import Progress
 from llama_gateway.config.settings import Settings
+from llama_gateway.conversations.index import Conversations
+from llama_gateway.conversations.thread_tools import ThreadTools
 from llama_gateway.engine.host import Host
 from llama_gateway.errors import Unavailable
 from llama_gateway.launch.failures import Cause
@@ -37,13 +36,11 @@ class Pool:
         self.admission = Admission(lambda: self.settings.limits)
         self.is_draining = self._was_unloaded = False
         self._host, self._background = host, background
-        self.store = Store(lambda: self.settings)
         self.thread_tools = ThreadTools(settings.state_dir, host, background)
         self.recorder = Recorder(metrics, Journal(lambda: self.settings))
         self.conversations = Conversations(self.recorder.journal)
-        self._around = Surroundings(
-            self.store, host, background, metrics, self.conversations, self._is_urgent_waiting
-        )
+        self.cache = SharedCache(lambda: self.settings, host, metrics, self.conversations)
+        self._around = Surroundings(self.cache, host, background, metrics, self._is_urgent_waiting)
         self._dispatcher = Dispatcher(
             self.models, Sizer(self.models, lambda: self.settings, host, background)
         )
@@ -148,7 +145,7 @@ class Pool:
 
     def drain(self) -> None:
         """Take no more requests."""
-        self.is_draining = True
+        self.is_draining = self.cache.disk.is_shutting_down = True
 
     async def close(self, *, save: bool) -> None:
         self._dispatcher.close()
@@ -157,6 +154,7 @@ class Pool:
                 lease.end_wait(stopping())
             model.supervisor.stop(save=save)
         await asyncio.gather(*(model.supervisor.next_stop() for model in self.models))
+        await self.cache.close(save=save)
 
     def _configure(self) -> None:
         for name, keys in self.settings.models.items():
@@ -177,8 +175,9 @@ class Pool:
     async def _tidy_hourly(self) -> None:
         while True:
             with suppress(OSError):
-                await self._host.offload(self.store.tidy)
+                await self._host.offload(self.cache.disk.tidy)
             await asyncio.sleep(min(3600, max(self.settings.limits.warm_cache_age / 2, 1)))
+            await self.cache.sweep()
 
     def _preload(self, model: Model) -> None:
         # Entered here, so that an unload which comes before the task's first step finds it.

@@ -22,7 +22,7 @@ from llama_gateway.pool.model import Model
 from llama_gateway.pool.pool import Pool
 from llama_gateway.shaping.names import Target, all_targets, resolve_target
 from llama_gateway.tasks import Background
-from llama_gateway.telemetry.engine_metrics import label_and_join
+from llama_gateway.telemetry.engine_metrics import label_and_join, prompt_tokens_in
 from llama_gateway.telemetry.records import RequestRecord
 
 _SCRAPE_WAIT = 0.5
@@ -69,6 +69,7 @@ class Monitor:
             "downloads": list(map(self._download_status, Progress.under_way())),
             "today": recorder.journal.today(),
             "journal_error": recorder.journal.problem,
+            "cache_warning": self._pool.cache.disk.warning,
         }
 
     def describe(self, target: Target) -> Json:
@@ -109,28 +110,41 @@ class Monitor:
         raise Unavailable(problem, code="model_not_ready")
 
     async def metrics(self) -> bytes:
-        ready = {m.name: m.supervisor.serving for m in self._pool.models if m.supervisor.serving}
-        for instance in ready.values():
+        serving = {m: m.supervisor.serving for m in self._pool.models if m.supervisor.serving}
+        ready = {model.name: instance for model, instance in serving.items()}
+        for model, instance in serving.items():
             # Being polled keeps the engine from noticing that an unstreamed call's client has left.
             may_poll = not instance.client.activity.unstreamed_generations.open
             if may_poll and instance not in self._scrapes:
-                scrape = partial(self._scrape, instance)
+                scrape = partial(self._scrape, model, instance)
                 self._scrapes[instance] = self._background.spawn(scrape, "Reading metrics")
         if self._scrapes:
             # The engine answers between batches, so in a long prefill the last page has to do.
             await asyncio.wait(self._scrapes.values(), timeout=_SCRAPE_WAIT)
         gauges = {name: self._gauges(name) for name in self._names()}
         sizes = Counter(dict.fromkeys(gauges, 0))
-        for state in self._pool.store.states():
+        for state in self._pool.cache.disk.states():
             sizes[state.model] += state.size
         self._pool.metrics.show_cache(sizes)
         pages = {name: self._pages.get(instance, "") for name, instance in ready.items()}
         return self._pool.metrics.render(gauges, list(State)) + label_and_join(pages)
 
-    async def _scrape(self, instance: Instance) -> None:
+    async def _scrape(self, model: Model, instance: Instance) -> None:
+        """Reads an engine's metrics, and counts as `extra` what no request accounts for."""
+        metrics = self._pool.metrics
+
+        def settled_count() -> int | None:
+            """Returns the tokens that are accounted for, unless more are on their way."""
+            in_flight = any(r.model == model.name for r in self._pool.recorder.in_flight)
+            is_at_rest = model.cache.is_at_rest and not in_flight
+            return metrics.tokens_read(model.name) if is_at_rest else None
+
         try:
             with suppress(EngineLost, ApiError):
-                self._pages[instance] = await instance.client.metrics()
+                before = settled_count()
+                self._pages[instance] = page = await instance.client.metrics()
+                if before is not None and before == settled_count() and not instance.failure:
+                    metrics.count_extra(model.name, prompt_tokens_in(page))
         finally:
             del self._scrapes[instance]
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import orjson
 
+from llama_gateway.catalog.template import TemplateTraits
 from llama_gateway.dialects.base import Form
 from llama_gateway.dialects.fields import as_template_sees
 from llama_gateway.dialects.wire import Json
@@ -58,6 +59,17 @@ class Shaped:
     def shown_tools(self) -> Any:
         shown = self.options.get("chat_template_kwargs", {}).get("tools")
         return shown or as_template_sees(self.options.get("tools", []))
+
+    def rendering_options(self, traits: TemplateTraits) -> dict[str, object]:
+        """Returns the template options that can change how earlier turns are rendered.
+
+        Most templates heed the thinking switch only in the turn that they open.
+        """
+        options = dict(self.options.get("chat_template_kwargs") or {})
+        options.pop("tools", None)
+        if not traits.thinking_changes_history:
+            options.pop("enable_thinking", None)
+        return options
 
     @property
     def request(self) -> Json:

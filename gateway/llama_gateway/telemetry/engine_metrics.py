@@ -10,6 +10,12 @@ _COMMENT = re.compile(r"# (HELP|TYPE) (\S+)")
 _SAMPLE = re.compile(r"([A-Za-z_:][\w:]*)(?:\{(.*)\})? (.+)")
 
 
+def prompt_tokens_in(page: str) -> int:
+    """Returns the prompt tokens that an engine has read, from its own /metrics."""
+    found = re.search(r"^llamacpp:prompt_tokens_total (\S+)", page, re.MULTILINE)
+    return int(float(found[1])) if found else 0
+
+
 def label_and_join(pages: Mapping[str, str]) -> bytes:
     """`pages` holds each child's /metrics by its model's name."""
     comments: dict[str, dict[str, str]] = {}

@@ -53,6 +53,7 @@ class Metrics:
         self.speeds: dict[str, float] = {}
         """Of each model's last reply."""
         self.token_totals: defaultdict[str, Tally[str]] = defaultdict(Tally)
+        self._read_before_launch: dict[str, int] = {}
 
     def introduce(self, model: str, restart_reasons: Iterable[str]) -> None:
         """Series start at zero, or `increase()` would miss their first event."""
@@ -62,7 +63,7 @@ class Metrics:
         self._written.labels(model)
         for cache_reason in CacheReason:
             self._cache_requests.labels(model, cache_reason)
-        for kind in (*RequestRecord("", "").tokens, "prefetched"):
+        for kind in (*RequestRecord("", "").tokens, "prefetched", "extra"):
             self._tokens.labels(model, kind)
 
     def record(self, record: RequestRecord) -> None:
@@ -95,6 +96,22 @@ class Metrics:
     def count_prefetched(self, model: str, tokens: int) -> None:
         self.token_totals[model]["prefetched"] += tokens
         self._tokens.labels(model, "prefetched").inc(tokens)
+
+    def tokens_read(self, model: str) -> int:
+        """Returns the prompt tokens that the model's engines are known to have read."""
+        totals = self.token_totals[model]
+        return totals["prompt"] - totals["cached"] + totals["prefetched"] + totals["extra"]
+
+    def note_launch(self, model: str) -> None:
+        """Notes that the engine's own counter starts again from zero."""
+        self._read_before_launch[model] = self.tokens_read(model)
+
+    def count_extra(self, model: str, engines_count: int) -> None:
+        """Counts whatever else the engine has read, by its own counter. No request is in flight."""
+        accounted = self.tokens_read(model) - self._read_before_launch.get(model, 0)
+        extra = max(engines_count - accounted, 0)
+        self.token_totals[model]["extra"] += extra
+        self._tokens.labels(model, "extra").inc(extra)
 
     def count_written(self, model: str, size: int) -> None:
         self._written.labels(model).inc(size)

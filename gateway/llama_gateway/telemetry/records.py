@@ -34,6 +34,7 @@ class CacheReason(StrEnum):
     OPTIONS = "options-changed"
     EVICTED = "evicted"
     LOST = "lost"
+    UNEXPLAINED = "unexplained"
 
 
 def client_of(headers: Mapping[bytes, bytes]) -> str:
@@ -68,7 +69,9 @@ class RequestRecord:
     progress: Json | None = None
     written: int = 0
     state_found: int = 0
-    """The tokens that the state which it was given was believed to cover."""
+    """The tokens that its prompt shared with the state that it was given."""
+    restored: int = 0
+    """The tokens that a file gave it, and that the engine alone would have read again."""
     conversation: str | None = None
     reread: int = 0
     cache_reason: CacheReason | None = None

@@ -1,10 +1,11 @@
-"""Reads the beginning that a prompt shares with others first, so that its state can be saved."""
+"""Has the engine read a beginning of a prompt first, so that it makes a checkpoint there."""
 
 import secrets
 import time
 from collections.abc import Awaitable, Callable
 
-from llama_gateway.cache.seat import Fork, Seat
+from llama_gateway.cache.claim import SlotClaim
+from llama_gateway.cache.stops import Stop
 from llama_gateway.dialects.base import Form
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.instance import Instance
@@ -14,23 +15,23 @@ from llama_gateway.pipeline.attempts import Paused
 from llama_gateway.pool.lease import Lease
 
 
-async def read_fork(
+async def read_to_stop(
     instance: Instance,
-    seat: Seat,
-    fork: Fork,
+    claim: SlotClaim,
+    stop: Stop,
     lease: Lease,
     on_progress: Callable[[Json], Awaitable[None]],
 ) -> None:
-    """`on_progress` gets chunks like those of the chat's own prefill."""
-    request, progress = {"prompt": fork.tokens, "max_tokens": 1, **seat.placement}, None
+    """Reads up to one stop. `on_progress` gets chunks like those of the chat's own prefill."""
+    request, progress = {"prompt": stop.tokens, "max_tokens": 1, **claim.placement}, None
     opening = {"finish_reason": None, "index": 0, "delta": {"role": "assistant", "content": None}}
     envelope = {"id": f"chatcmpl-{secrets.token_hex(16)}", "object": "chat.completion.chunk"}
     async with instance.client.stream(Form.NATIVE, request) as stream:
         lease.when_asked_to_pause(stream.close)
         while chunks := await stream.read():
-            await seat.begun()
+            await claim.begun()
             for progress in (c["prompt_progress"] for c in chunks if "prompt_progress" in c):
-                shown = {"prompt_progress": progress | {"total": fork.prompt_tokens}}
+                shown = {"prompt_progress": progress | {"total": stop.prompt_tokens}}
                 await on_progress(
                     {"choices": [opening], "created": int(time.time()), **envelope, **shown}
                 )
@@ -40,4 +41,4 @@ async def read_fork(
         if not progress:
             raise EngineLost
     has_struck = instance.exact_matches.applies and exact_match.shows_in(progress)
-    await seat.save_fork(is_sound=not has_struck)
+    await claim.reached(stop, progress, is_sound=not has_struck)

@@ -1,0 +1,380 @@
+"""One request's use of a slot: it carries out the placement, and notes what the request leaves."""
+
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, replace
+
+import orjson
+
+from llama_gateway.cache import checkpoints, placement, retention
+from llama_gateway.cache.disk_folder import DiskFolder
+from llama_gateway.cache.engine_ram import EngineRam
+from llama_gateway.cache.file_stores import DiskFiles, FileStore
+from llama_gateway.cache.files import StoredState
+from llama_gateway.cache.placement import AskEngine, Erase, Holdings, Load, Park, Run, Save, Step
+from llama_gateway.cache.prefixes import Point, Prompt
+from llama_gateway.cache.ram_files import RamFiles
+from llama_gateway.cache.saver import Saver
+from llama_gateway.cache.slots import Slots
+from llama_gateway.cache.states import START, LiveState, Match, State, best, match, matches
+from llama_gateway.cache.stops import Stop, choose_prefixes, find_stops
+from llama_gateway.config.flags import number_of
+from llama_gateway.dialects.base import Form
+from llama_gateway.dialects.wire import Json
+from llama_gateway.errors import ApiError
+from llama_gateway.launch.memory import DEFAULT_UBATCH
+from llama_gateway.shaping.shaped import Shaped
+
+_DEFAULT_BATCH = 2048
+_REPLY_ENDING_CHARACTERS = 64
+
+
+@dataclass(frozen=True)
+class EngineCache:
+    """The parts of the cache that belong to one running engine."""
+
+    slots: Slots
+    engine_ram: EngineRam
+    ram: RamFiles | None
+    disk: DiskFiles
+    disk_folder: DiskFolder
+    saver: Saver
+
+    @property
+    def ram_files(self) -> list[StoredState]:
+        return list(self.ram.states) if self.ram else []
+
+    def store_of(self, file: StoredState) -> FileStore:
+        return self.ram if self.ram and file.path.parent != self.disk_folder.path else self.disk
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How far a request got."""
+
+    progress: Json | None
+    """Of the prefill, as the engine last told it."""
+    generated: int
+    awaits_tool: bool = False
+    is_paused: bool = False
+    text: str = ""
+    """The end of what was written."""
+
+
+class SlotClaim:
+    """Picks a slot for one request, and loads the best cached state into it.
+
+    It holds the placement lock until the engine's first chunk, so that no other request moves a
+    state meanwhile.
+    """
+
+    def __init__(self, cache: EngineCache, shaped: Shaped, *, is_urgent: bool) -> None:
+        self.stops: list[Stop] = []
+        """To be read before the request itself."""
+        self.found_tokens = 0
+        """The tokens that the prompt shares with the state that it was surely given."""
+        self.restored_tokens = 0
+        """The tokens from a file that the engine alone would not have had."""
+        self._cache, self._slots, self._shaped = cache, cache.slots, shaped
+        self._is_urgent = is_urgent
+        self._prompt = cache.slots.prompt_of(shaped)
+        self._has_adapter = "lora" in shaped.options
+        self._clearing = cache.disk_folder.last_clearing()
+        self._lock = AsyncExitStack()
+        self._slot: int | None = None
+        self._start: Match[State] | None = None
+        self._asks_engine = self._is_unplaced = self._has_checked_start = False
+        self._wants_any_slots = False
+        self._saved: set[LiveState] = set()
+        self._refused: set[StoredState] = set()
+
+    @property
+    def placement(self) -> Json:
+        """The fields that send the request to its slot."""
+        return {} if self._slot is None else {"id_slot": self._slot}
+
+    async def take(self, *, is_streamed: bool, next_edit: Callable[[], int | None]) -> None:
+        """Prepares the slot. `next_edit` gives the offset at which the client may edit next."""
+        await self._acquire()
+        await self._cache.disk.adopt_old_file(self._shaped)
+        while not await self._carry_out(self._place(is_streamed)):
+            if self._slots.is_urgent_waiting and not self._is_urgent:
+                await self._lock.aclose()
+                await self._acquire()
+        if is_streamed and self._may_stop():
+            with suppress(ApiError):  # The request itself will be refused, with the reason.
+                await self._find_stops(next_edit)
+
+    async def begun(self) -> None:
+        """Notes that the engine is at work on the request, and lets others move states again."""
+        if self._asks_engine:
+            self._slot = await self._cache.engine_ram.find_chosen_slot()
+            self._asks_engine = False
+            self._slots.take(self._slot)
+            start = self._start
+            if start and isinstance(start.state, LiveState) and start.is_own(self._prompt):
+                await self._cache.engine_ram.drop(start.state)
+        await self._lock.aclose()
+
+    async def better_file(self, progress: Json | None) -> StoredState | None:
+        """Returns a file to start again from, if the engine has reused far less than expected."""
+        start, was_checked, self._has_checked_start = self._start, self._has_checked_start, True
+        if was_checked or not progress or not start or self._is_unplaced:
+            return None
+        if isinstance(file := start.state, StoredState):
+            if start.is_whole and progress["cache"] < min(
+                retention.MIN_DISK_TOKENS, file.tokens / 2
+            ):
+                await self._cache.store_of(file).drop(file)  # Its template may hold the date.
+            return None
+        # The engine reads on for a batch after it is told to stop.
+        flags = self._slots.plan.flags
+        at_hand = progress["cache"] + number_of(flags, "--batch-size", _DEFAULT_BATCH)
+        if at_hand >= start.resume.tokens:
+            return None
+        found = placement.best_file(self._prompt, self._holdings(), at_hand)
+        return found.state if found else None
+
+    async def restore(self, file: StoredState) -> None:
+        """Loads the file that `better_file` found."""
+        assert self._slot is not None
+        await self._acquire()
+        is_loaded = await self._load(file, self._slot)
+        self._slots.held[self._slot] = None
+        self._start = match(self._prompt, file) if is_loaded else None
+
+    async def reached(self, stop: Stop, progress: Json, *, is_sound: bool) -> None:
+        """Notes that the slot has read up to a stop, and saves it if it is a beginning."""
+        slots, slot = self._slots, self._slot
+        assert slot is not None
+        await self._acquire()
+        self._has_checked_start = True
+        if not is_sound:
+            self._start = None
+            await slots.erase(slot)
+            return
+        state = self._state(stop.end, self._points(stop.end, progress), stop.end.tokens)
+        self._start = Match(state, stop.end.offset, stop.end)
+        if stop.is_saved and not slots.is_urgent_waiting:
+            slots.held[slot] = beginning = replace(
+                state, is_beginning=True, is_continued=stop.is_shared
+            )
+            await self._cache.saver.save(beginning)
+            slots.held[slot] = None
+
+    async def leave(self, outcome: Outcome) -> None:
+        """Gives the slot back, with what the request has left in it."""
+        slots = self._slots
+        if self._asks_engine:  # It may or may not have come as far as a slot.
+            self._forget_free_slots()
+        slots.unplaced -= self._is_unplaced
+        slots.release(self._slot, None if self._slot is None else self._state_left(outcome))
+        await self._lock.aclose()
+
+    async def _acquire(self) -> None:
+        await self._lock.enter_async_context(self._slots.locked(is_urgent=self._is_urgent))
+
+    def _place(self, is_streamed: bool) -> list[Step]:
+        slots, shaped = self._slots, self._shaped
+        is_fresh = self._has_adapter or shaped.options.get("cache_prompt") is False
+        is_crowded = bool(slots.unplaced or not slots.free)
+        request = placement.Request(
+            Prompt(b"\0") if is_fresh else self._prompt,
+            is_urgent=self._is_urgent,
+            can_be_placed=not (is_crowded or shaped.prompts > 1 or "id_slot" in shaped.options),
+            takes_several_slots=shaped.results > 1,
+            # Only a stream tells when it has begun, and so which slot the engine chose.
+            can_ask_engine=(is_streamed or len(slots.held) == 1) and not self._has_adapter,
+        )
+        is_unknown = "id_slot" in shaped.options or (is_crowded and not is_streamed)
+        self._wants_any_slots = is_unknown or shaped.results > 1
+        return placement.place(request, self._holdings())
+
+    def _holdings(self) -> Holdings:
+        cache, slots, saver = self._cache, self._slots, self._cache.saver
+
+        def may_save(state: LiveState) -> bool:
+            return state not in self._saved and not (self._is_urgent and self._saved)
+
+        def is_due(state: LiveState) -> bool:
+            return may_save(state) and not slots.is_batch_job and saver.is_due(state)
+
+        return Holdings(
+            slots={slot: slots.held[slot] for slot in slots.free},
+            unsaved=saver.unsaved,
+            is_due=is_due,
+            is_worth_saving=lambda state: may_save(state) and saver.is_worth_saving(state),
+            ram_files=[file for file in cache.ram_files if file not in self._refused],
+            disk_files=[file for file in cache.disk.states if file not in self._refused],
+            parked=cache.engine_ram.states,
+            engine_ram_bytes=cache.engine_ram.limit,
+            shares_context=slots.plan.shares_context,
+            read_speed=slots.speeds.read.per_second,
+            restore_speed=slots.speeds.disk_restore.per_second,
+        )
+
+    async def _carry_out(self, steps: list[Step]) -> bool:
+        """Tells whether the request can now be sent. If not, it is to be placed anew."""
+        slots, emptied = self._slots, 0
+        for step in steps:
+            match step:
+                case Save(slot, wanted_next):
+                    await self._save(slot, wanted_next)
+                    return False
+                case Erase(slot):
+                    await slots.erase(slot)
+                case Park():
+                    emptied = await self._cache.engine_ram.put()
+                case Load(file, slot):
+                    if not await self._load(file, emptied if slot is None else slot):
+                        return False
+                case Run(slot, start):
+                    self._run_in(emptied if slot is None else slot, start)
+                case AskEngine(start):
+                    self._start, self._asks_engine = start, not self._wants_any_slots
+        if self._wants_any_slots:
+            self._forget_free_slots()
+            slots.unplaced += 1
+            self._is_unplaced = True
+        return True
+
+    async def _save(self, slot: int, wanted_next: StoredState | None) -> None:
+        state, engine_ram = self._slots.held[slot], self._cache.engine_ram
+        assert state
+        self._saved.add(state)
+        # What haste leaves out of the file must survive in the engine's RAM cache.
+        in_haste = len(self._slots.free) == 1 and 2 * state.size <= engine_ram.limit
+        await self._cache.saver.save(
+            state, wanted_next=wanted_next, is_urgent=self._is_urgent, in_haste=in_haste
+        )
+
+    async def _load(self, file: StoredState, slot: int) -> bool:
+        cache, slots = self._cache, self._slots
+        taken_up = cache.ram.taken_up if cache.ram else ()
+        without_files: list[State] = [*filter(None, slots.held)]
+        without_files += [state for state in cache.engine_ram.states if not state.may_be_evicted]
+        without_files += [f for f in cache.ram_files if not (f.is_beginning or f in taken_up)]
+        anyway = best(matches(self._prompt, without_files))
+        self._refused.add(file)
+
+        async def load() -> None:
+            if await cache.store_of(file).load(file, slot) is not None:
+                self._refused.remove(file)
+
+        await slots.transfer(load, "Restoring from the warm cache")
+        if file in self._refused:
+            return False
+        gain = match(self._prompt, file).resume.tokens - (anyway.resume.tokens if anyway else 0)
+        self.restored_tokens = max(gain, 0)
+        return True
+
+    def _run_in(self, slot: int, start: Match[State] | None) -> None:
+        self._slot, self._start = slot, start
+        self.found_tokens = start.shared_tokens if start else 0
+        self._cache.engine_ram.note_start(slot, was_named=True)
+        self._slots.take(slot)
+
+    def _forget_free_slots(self) -> None:
+        for slot in self._slots.free:
+            self._cache.engine_ram.note_start(slot, was_named=False)
+
+    def _may_stop(self) -> bool:
+        is_plain = self._shaped.form is Form.CHAT and not (self._has_adapter or self._is_unplaced)
+        if not is_plain or self._is_urgent or self._shaped.options.get("cache_prompt") is False:
+            return False
+        # Between two stops the slot is idle, and the engine would empty it for another request.
+        is_emptied = self._slots.plan.shares_context and self._cache.engine_ram.limit
+        return self._slots.plan.needs_checkpoints and not is_emptied
+
+    async def _find_stops(self, next_edit: Callable[[], int | None]) -> None:
+        cache, slots, prompt, start = self._cache, self._slots, self._prompt, self._start
+        if start and start.is_whole and start.shared > prompt.opening:  # An ordinary next turn.
+            return
+        states: list[State] = [*filter(None, slots.held), *cache.engine_ram.states, *slots.recent]
+        known = [
+            *matches(prompt, [*states, *cache.ram_files, *cache.disk.states]),
+            *filter(None, [start]),
+        ]
+        prefixes = choose_prefixes(
+            prompt,
+            start,
+            known,
+            can_save=cache.saver.can_save,
+            is_spaced=slots.plan.binary.can.files_keep_checkpoints,
+            next_edit=next_edit() if self._shaped.turns > 1 else None,
+        )
+        if prefixes:
+            resume = start.resume if start else START
+            self.stops = await find_stops(slots.client, self._shaped, prompt, prefixes, resume)
+
+    def _points(
+        self, end: Point, progress: Json, questions: tuple[int, ...] = ()
+    ) -> tuple[Point, ...]:
+        """Returns the checkpoints that the slot has once it has read up to `end`."""
+        kept = checkpoints.inherited(self._prompt, self._start, progress["cache"])
+        ubatch = number_of(self._slots.plan.flags, "--ubatch-size", DEFAULT_UBATCH)
+        starts = [self._prompt.point(offset, 0) for offset in questions]
+        return checkpoints.after_reading(kept, end, progress["cache"], ubatch, starts)
+
+    def _state(self, end: Point, points: tuple[Point, ...], tokens: int) -> LiveState:
+        slots = self._slots
+        outline = replace(self._prompt.outline(end.tokens, end.offset), end=end)
+        return LiveState(
+            outline=outline,
+            points=points if slots.plan.needs_checkpoints else None,
+            tokens=tokens,
+            size=slots.size_of(tokens, len(points) if slots.plan.needs_checkpoints else 0),
+            used=time.time(),
+            is_continued=self._shaped.turns > 1,
+            clearing=self._clearing,
+        )
+
+    def _state_left(self, outcome: Outcome) -> LiveState | None:
+        prompt, shaped, start, progress = self._prompt, self._shaped, self._start, outcome.progress
+        if self._has_adapter:
+            unmatched = Prompt(b"\1").outline(0)
+            return replace(self._state(START, (), 0), outline=unmatched, has_adapter=True)
+        if not progress:
+            return self._state_if_unread()
+        total, end = progress["total"], prompt.point(len(prompt.data), progress["total"])
+        is_read = progress["processed"] == total or outcome.generated > 0
+        generated = 0 if self._is_unplaced else outcome.generated
+        tokens = total + generated if is_read else progress["processed"]
+        questions: tuple[int | None, ...] = ()
+        if self._slots.plan.binary.can.files_keep_checkpoints:
+            questions = (prompt.last_question, None if progress["cache"] else prompt.first_question)
+        points = self._points(end, progress, tuple(filter(None, questions)))
+        state = self._state(end, tuple(p for p in points if p.tokens <= tokens), tokens)
+        state.shaped = shaped if self._cache.disk.is_open else None
+        state.awaits_tool, state.is_paused = outcome.awaits_tool, outcome.is_paused
+        state.reply_ending = orjson.dumps(outcome.text.strip()[-_REPLY_ENDING_CHARACTERS:])[1:-1]
+        if shaped.form is not Form.CHAT:  # It has no turns to count.
+            state.is_continued = bool(start and start.is_whole)
+        self._touch_earlier_files(state)
+        return state
+
+    def _state_if_unread(self) -> LiveState | None:
+        """Returns what the slot holds whether or not the engine has begun on the request."""
+        if not (start := self._start) or not start.resume.tokens:
+            return None
+        state = (
+            start.state if isinstance(start.state, LiveState) else LiveState(**start.state.facts())
+        )
+        if start.is_whole:
+            return state
+        points = state.points and tuple(
+            checkpoints.inherited(self._prompt, start, start.resume.tokens)
+        )
+        outline = self._prompt.outline(start.shared_tokens, start.shared)
+        tokens = start.resume.tokens
+        return replace(
+            state, outline=outline, points=points, tokens=tokens, reply_ending=b"", shaped=None
+        )
+
+    def _touch_earlier_files(self, state: LiveState) -> None:
+        """Keeps the files that a conversation has outgrown from ageing, once a minute."""
+        if self._start and self._start.state.used // 60 != state.used // 60:
+            for found in matches(self._prompt, self._cache.disk.states):
+                if found.is_whole:
+                    found.state.touch(state.used)

@@ -1,0 +1,143 @@
+"""The engine's own RAM cache as a store, for machines with no tmpfs and for older builds.
+
+That cache can be neither listed nor addressed. Its rules are these, from llama.cpp's
+tools/server/server-slot-sched.cpp and server-context.cpp, with slot similarity off:
+
+1. A request that names its slot touches no entry (`select`).
+2. For any other, the engine picks an empty slot or else the least recently used, and parks a copy
+   of its state. That drops the entries that are prefixes of the copy, and then the oldest until it
+   fits. A state larger than the whole cache is not parked (`alloc`).
+3. Only then does it look for an entry that shares more with the prompt than the slot does, and
+   that would keep a larger share of itself, a quarter at least. That entry leaves the cache
+   (`load`).
+4. When a request starts, every idle slot is parked too. With `--kv-unified`, those slots are
+   emptied (`cache_idle_slots`).
+
+Sizes here are estimates, so an entry that seems to have been dropped is only marked.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from llama_gateway.cache.retention import is_redundant
+from llama_gateway.cache.slots import Slots
+from llama_gateway.cache.states import LiveState, State, StateStore
+from llama_gateway.config.flags import find
+from llama_gateway.dialects.base import Form
+from llama_gateway.dialects.wire import Json
+from llama_gateway.engine.quirks import exact_match
+
+# Winding a state back reads a micro-batch again, of up to 2,048 tokens, and a template's tags.
+# More than that means that the engine no longer has the state.
+MAX_REREAD_TOKENS = 2200
+_MOST_ENTRIES = 128
+_MOST_PROMPT_BYTES = 16 * 1024**2
+_NOTHING_STRICT = dict.fromkeys(
+    ("grammar", "json_schema", "response_format", "logprobs", "top_logprobs", "n_probs")
+)
+
+
+class EngineRam(StateStore[LiveState]):
+    """Follows what the engine parks, and moves states in and out by sending it requests."""
+
+    def __init__(self, slots: Slots, on_evicted: Callable[[State], None]) -> None:
+        plan = slots.plan
+        self.limit = 0 if plan.ram_dir else plan.cache_bytes
+        self._slots, self._on_evicted = slots, on_evicted
+        self._parks_idle_slots = bool(self.limit) and not find(plan.flags, "--no-cache-idle-slots")
+        self._entries: list[LiveState] = []
+        """Oldest first."""
+
+    @property
+    def states(self) -> Sequence[LiveState]:
+        return self._entries
+
+    async def put(self, slot: int | None = None) -> int:
+        """Has the engine park and empty a slot. It picks the slot itself, and that is returned."""
+        chosen = await self._slots.overwrite({})
+        self.note_start(chosen, was_named=False)
+        return chosen
+
+    async def load(self, state: LiveState, slot: int | None = None) -> int | None:
+        """Fetches a state by sending its prompt again, which cuts off its reply."""
+        assert state.shaped
+        request = state.shaped.with_options({"max_tokens": 1, **_NOTHING_STRICT}).request
+        if (slot := await self.rewind(state, state.shaped.form, request, None)) is not None:
+            tokens = state.outline.end.tokens
+            self._slots.held[slot] = replace(state, tokens=tokens, reply_ending=b"")
+        return slot
+
+    async def drop(self, state: LiveState) -> None:
+        self._entries = [entry for entry in self._entries if entry is not state]
+
+    async def rewind(
+        self, state: LiveState, form: Form, request: Json, slot: int | None
+    ) -> int | None:
+        """Sends a prompt that `state` covers, so that a slot holds exactly that prompt.
+
+        Returns the slot, or None if the state was gone. With no `slot`, the engine picks one.
+        """
+        slots, progress = self._slots, None
+        for other, held in enumerate(slots.held):
+            if held and held.has_adapter:
+                await slots.erase(other)
+        if slot is not None:
+            slots.held[slot], request = None, request | {"id_slot": slot}
+            self.note_start(slot, was_named=True)
+        elif state not in slots.held:
+            await self.put()  # The engine may prefer what a slot holds to a better match.
+            await self.drop(state)
+        try:
+            async with slots.client.stream(form, request) as stream:
+                while chunks := await stream.read():
+                    seen = [
+                        chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk
+                    ]
+                    progress = seen[-1] if seen else progress
+                    if slot is None:
+                        slot = await self.find_chosen_slot()
+                    if progress and progress["total"] - progress["cache"] > MAX_REREAD_TOKENS:
+                        return None
+        finally:
+            slots.on_prefetch(progress["processed"] - progress["cache"] if progress else 0)
+        if slot is None or not progress:
+            return None
+        if slots.instance.exact_matches.applies and exact_match.shows_in(progress):
+            await slots.erase(slot)
+            return None
+        return slot if slot in slots.free else None
+
+    async def find_chosen_slot(self) -> int:
+        """Returns the slot that the engine chose for the request that has just begun."""
+        slot = await self._slots.client.newest_slot() if len(self._slots.held) > 1 else 0
+        self.note_start(slot, was_named=False)
+        return slot
+
+    def note_start(self, slot: int, *, was_named: bool) -> None:
+        """Applies rules 2 and 4 for a request that has started in this slot."""
+        held = self._slots.held
+        if not was_named:
+            self.note_parked(held[slot])
+            held[slot] = None
+        for other in self._slots.free if self._parks_idle_slots else ():
+            if other != slot:
+                self.note_parked(held[other])
+                held[other] = None if self._slots.plan.shares_context else held[other]
+
+    def note_parked(self, state: LiveState | None) -> None:
+        if not state or state in self._entries or not self.limit:
+            return
+        earlier_turns = [entry for entry in self._entries if state.replaces(entry)]
+        for entry in earlier_turns:
+            entry.shaped = None  # Only the latest turn is worth saving.
+        kept = [entry for entry in self._entries if not is_redundant(entry, state)]
+        self._entries = [*kept[-_MOST_ENTRIES:], state]
+        room, prompt_room = self.limit, _MOST_PROMPT_BYTES
+        for entry in reversed(self._entries):
+            room -= entry.size if entry.size <= self.limit else 0
+            if (room < 0 or entry.size > self.limit) and not entry.may_be_evicted:
+                entry.may_be_evicted = True
+                self._on_evicted(entry)
+            prompt_room -= len(entry.shaped.prompt) if entry.shaped else 0
+            if prompt_room < 0 and entry is not state:
+                entry.shaped = None

@@ -1,0 +1,166 @@
+"""One engine's states in a tmpfs folder, within the size that `--cache-ram` gives them.
+
+A file here keeps all of its checkpoints while there is room. When room is short, the least recently
+used file is thinned, and then moved to disk. That is the order in which the engine's own cache
+would drop them, so whatever it would hold is here, whole.
+"""
+
+import asyncio
+import secrets
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from llama_gateway.cache import retention
+from llama_gateway.cache.checkpoints import KEPT_WHEN_THINNED
+from llama_gateway.cache.file_stores import DiskFiles, FileContext, FileStore
+from llama_gateway.cache.files import StoredState
+from llama_gateway.cache.ram_folder import RamFolder
+from llama_gateway.cache.slots import Slots
+from llama_gateway.cache.states import State
+
+# This bounds a lookup for a small model, whose states would fill gigabytes only by the thousand.
+_MOST_FILES = 256
+
+
+class RamFiles(FileStore):
+    def __init__(
+        self,
+        slots: Slots,
+        context: FileContext,
+        folder: RamFolder,
+        disk: DiskFiles,
+        taken_up: Sequence[StoredState],
+    ) -> None:
+        super().__init__(slots, context)
+        self.taken_up = frozenset(taken_up)
+        """The files that an earlier engine left when it crashed."""
+        self._folder, self._disk, self._offload = folder, disk, context.host.offload
+        self._files = {file: asyncio.Lock() for file in taken_up}
+        """Each with a lock, which is held while the file is copied or thinned."""
+        self._copying = asyncio.Lock()
+
+    @property
+    def states(self) -> Sequence[StoredState]:
+        return list(self._files) if self.is_open else []
+
+    async def put(
+        self, slot: int, *, wanted_next: StoredState | None = None, may_wait_for_disk: bool = True
+    ) -> int | None:
+        """`wanted_next` is about to be loaded, so it is the last to make way."""
+        state = self._slots.held[slot]
+        if not state or not self.takes_more:
+            return None
+        path, file = self._folder.path / f"{secrets.token_hex(8)}.slot", None
+        try:
+            self._folder.ensure()
+            if not await self._make_room(state, state.size, wanted_next, may_wait_for_disk):
+                return None
+            if file := await self._write(slot, path, self._slots.speeds.ram_save):
+                file.checksum = 0  # RAM does not decay, and the stamp shows any change.
+                file.commit()
+        except OSError as error:
+            self._context.complain(str(error))
+            file = None
+        finally:
+            if not file:
+                with suppress(OSError):
+                    path.unlink()
+        if not file:
+            return None
+        for older in [older for older in self._files if retention.is_redundant(older, file)]:
+            await self.drop(older)
+        await self._make_room(file, file.size, wanted_next, may_wait_for_disk)  # It was estimated.
+        self._files[file] = asyncio.Lock()
+        self.copy_due_files(retention.NEW_SHARE_BEHIND_RAM)
+        return slot
+
+    async def drop(self, state: StoredState) -> None:
+        self._files.pop(state, None)
+        await self._offload(state.remove)  # Freeing gigabytes takes a good part of a second.
+
+    def forget_deleted(self) -> None:
+        self._files = {file: lock for file, lock in self._files.items() if file.path.exists()}
+
+    def copy_due_files(self, share: float) -> None:
+        """Begins to write to disk each conversation of which this share is not there yet."""
+        if any(self._is_due(file, share) for file in self._files):
+            self._context.background.spawn(partial(self._copy_due, share), "Saving the warm cache")
+
+    async def copied(self) -> None:
+        """Waits until the copies that have been asked for are done."""
+        async with self._copying:
+            pass
+
+    async def _copy_due(self, share: float) -> None:
+        async with self._copying:
+            for file, lock in list(self._files.items()):
+                async with lock:
+                    if file in self._files and self._is_due(file, share):
+                        await self._disk.copy_in(file)
+
+    def _is_due(self, file: StoredState, share: float) -> bool:
+        if file.tokens < retention.MIN_DISK_TOKENS or not self._is_for_disk(file):
+            return False
+        unsaved = retention.unsaved_tokens(file, self._disk.states)
+        new_bytes = self._slots.size_of(unsaved, 0) - self._slots.size_of(0, 0)
+        is_due = retention.is_due(file, unsaved, new_bytes, self._thinned_size(file), share)
+        return is_due and not self._is_outdated(file)
+
+    def _is_for_disk(self, file: StoredState) -> bool:
+        return self._disk.is_open and (file.is_continued or not self._slots.is_batch_job)
+
+    def _is_outdated(self, file: StoredState) -> bool:
+        """Tells whether a later turn of its conversation is here. It then serves only rewinds."""
+        return any(other.replaces(file) and other.used > file.used for other in self._files)
+
+    def _thinned_size(self, file: StoredState) -> int:
+        return self._slots.size_of(file.tokens, min(len(file.points or ()), KEPT_WHEN_THINNED))
+
+    async def _make_room(
+        self, state: State, size: int, wanted_next: StoredState | None, may_wait_for_disk: bool
+    ) -> bool:
+        """Frees `size` bytes for a file of this state, and tells whether that succeeded."""
+
+        def used() -> int:
+            return sum(file.size for file in self._files)
+
+        on_its_way = 0 if isinstance(state, StoredState) else size
+        free = shutil.disk_usage(self._folder.path).free + size - on_its_way
+        limit = min(self._slots.plan.cache_bytes, used() + free)
+
+        def fits() -> bool:
+            return used() + size <= limit and len(self._files) < _MOST_FILES
+
+        if fits() or size > limit:
+            return fits()
+        outdated = {f for f in self._files if state.replaces(f) or self._is_outdated(f)}
+        for file in sorted(
+            self._files, key=lambda f: (f is wanted_next, f not in outdated, f.used)
+        ):
+            if not (lock := self._files.get(file)) or (lock.locked() and not may_wait_for_disk):
+                continue
+            async with lock:
+                if file in outdated:
+                    await self.drop(file)
+                elif len(file.points or ()) > KEPT_WHEN_THINNED:
+                    await self._offload(file.thin)
+                if file in self._files and not fits():
+                    await self._move_to_disk(file, may_wait_for_disk)
+            if fits():
+                return True
+        return False
+
+    async def _move_to_disk(self, file: StoredState, may_wait_for_disk: bool) -> None:
+        speeds, unsaved = self._slots.speeds, retention.unsaved_tokens(file, self._disk.states)
+        seconds = file.size / speeds.disk_save.per_second
+        is_worth_it = retention.is_worth_saving(file, unsaved, speeds.read.per_second, seconds)
+        is_wanted = is_worth_it and self._is_for_disk(file)
+        if is_wanted and not may_wait_for_disk:
+            return
+        if unsaved >= retention.MIN_GAIN_TOKENS and not (
+            is_wanted and await self._disk.copy_in(file)
+        ):
+            self._context.disk.note_evicted(file)
+        await self.drop(file)

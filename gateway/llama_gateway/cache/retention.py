@@ -1,0 +1,118 @@
+"""Which states are worth saving, and which go first when room is short. No I/O and no clock.
+
+"Choosing the constants" in docs/performance.md gives the measurements behind the numbers.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from llama_gateway.cache.states import State, nearest
+
+# A turn's own tags and a short reply are about this long, so a smaller gain is no gain.
+MIN_GAIN_TOKENS = 32
+# On the 35B a file is at least 126 MiB, which takes as long to write as this many tokens to read.
+MIN_DISK_TOKENS = 256
+MIN_DISK_GAIN_TOKENS = 64
+# A first turn below this is taken for a side request. The agents' title requests reach 700.
+SIDE_REQUEST_TOKENS = 768
+# A file is written when this share of it is new, so all of a conversation's files add up to five
+# times its final size at most. A third is enough while a copy in RAM covers a crash.
+NEW_SHARE, NEW_SHARE_BEHIND_RAM = 1 / 5, 1 / 3
+# The next figures are those of the ds4 server's cache.
+_HALF_LIFE = 6 * 3600
+_CONTINUED_WEIGHT = 16
+
+Item = TypeVar("Item")
+
+
+def unsaved_tokens(state: State, files: Sequence[State]) -> int:
+    """Returns how many of a state's tokens would be read again if only these files were left."""
+    covered = 0
+    for file in nearest(state.outline.marks, files):
+        if file.is_beginning or not state.is_beginning:
+            covered = max(covered, _covered_tokens(state, file))
+    return max(state.tokens - covered, 0)
+
+
+def _covered_tokens(state: State, file: State) -> int:
+    is_same_prompt = file.outline.end == state.outline.end
+    if is_same_prompt and file.reply_ending in (b"", state.reply_ending):
+        return file.tokens
+    shared = state.outline.shares(file.outline)
+    if _goes_on_from(state, file):
+        shared = file.outline.end.offset
+    if file.points is None:
+        return min(file.outline.tokens_at(shared), file.tokens)
+    return max((point.tokens for point in file.points if point.offset <= shared), default=0)
+
+
+def _goes_on_from(state: State, older: State) -> bool:
+    """Tells whether a state's prompt begins with all of an older one.
+
+    Whole blocks cannot show a change in the last one, but a checkpoint beyond it then differs.
+    """
+    end = older.outline.end
+    later = [point for point in state.points or () if point.offset == end.offset]
+    return state.outline.may_extend(older.outline) and all(
+        point.checksum in (None, end.checksum) for point in later
+    )
+
+
+def is_redundant(older: State, newer: State) -> bool:
+    """Tells whether `newer` serves every prompt that `older` does.
+
+    After the engine has thinned a conversation's checkpoints, its older file still serves rewinds.
+    """
+    if not newer.replaces(older):
+        return False
+    if older.outline.end == newer.outline.end and older.reply_ending != newer.reply_ending:
+        return not older.reply_ending
+    kept = {(point.offset, point.checksum) for point in newer.points or ()}
+    exact = (point for point in older.points or () if point.checksum is not None)
+    return all((point.offset, point.checksum) in kept for point in exact)
+
+
+def is_side_request(state: State) -> bool:
+    return not state.is_continued and state.tokens < SIDE_REQUEST_TOKENS
+
+
+def is_due(state: State, unsaved: int, new_bytes: int, file_bytes: int, share: float) -> bool:
+    """Tells whether so much of a conversation is new that a file of it should be written.
+
+    Counting in bytes keeps checkpoints, which every file repeats, from multiplying the writes.
+    """
+    is_large = state.tokens >= MIN_DISK_TOKENS and not is_side_request(state)
+    return is_large and unsaved > MIN_DISK_GAIN_TOKENS and new_bytes >= share * file_bytes
+
+
+def is_worth_saving(state: State, unsaved: int, read_speed: float, save_seconds: float) -> bool:
+    """Tells whether a state that is about to be lost is quicker saved than read again."""
+    is_large = state.tokens >= MIN_DISK_TOKENS and unsaved >= MIN_DISK_GAIN_TOKENS
+    return is_large and unsaved / read_speed > save_seconds
+
+
+def retention_score(state: State, tokens: int, now: float) -> float:
+    """Returns the tokens, times 16 after a second turn, halved for each six hours unused."""
+    weight = _CONTINUED_WEIGHT if state.is_continued else 1
+    return float(tokens * weight * 0.5 ** (max(now - state.used, 0) / _HALF_LIFE))
+
+
+def score_per_byte(state: State, read_speed: float, now: float) -> float:
+    """Returns a file's retention score in seconds of reading, for each byte that it takes."""
+    return retention_score(state, state.tokens, now) / read_speed / max(state.size, 1)
+
+
+def evictions(
+    items: Iterable[tuple[Item, int, float]], excess: float, below: float
+) -> list[Item] | None:
+    """Chooses from (item, size, score) the lowest scores that free `excess` bytes.
+
+    Returns None if that would take an item which scores more than `below`.
+    """
+    chosen = []
+    for item, size, score in sorted(items, key=lambda row: row[2]):
+        if excess <= 0 or score > below:
+            break
+        chosen.append(item)
+        excess -= size
+    return chosen if excess <= 0 else None

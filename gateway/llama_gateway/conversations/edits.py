@@ -1,0 +1,45 @@
+"""Predicts where a client will edit its history next. No I/O and no clock.
+
+Some agents replace an older tool result by a stub on every turn, and some keep a note a few
+messages from the end. Such an edit moves along as the conversation grows.
+"""
+
+import orjson
+
+from llama_gateway.conversations.sketches import Sketch, first_difference, split, text_in
+from llama_gateway.dialects.wire import Json
+
+
+def kept_by_next_edit(
+    new: Sketch, old: Sketch, prompt: bytes, old_prompt: bytes | None
+) -> list[Json] | None:
+    """Returns the messages up to the next edit, the last one cut there. None if none is expected.
+
+    `old` is the conversation's request before `new`.
+    """
+    growth, edited = (
+        len(new.messages) - len(old.messages),
+        first_difference(new.messages, old.messages),
+    )
+    if growth <= 0 or edited == len(old.messages) or new.head != old.head:
+        return None
+    everything = orjson.loads(prompt)
+    messages = split(everything)[1]
+    index = edited + growth
+    if new.messages[len(old.messages) - 1] == old.messages[-1]:
+        # Nothing has shifted, so messages are edited in place. The next of their kind is next.
+        pairs = enumerate(zip(new.messages, old.messages, strict=False))
+        last = max(n for n, (now, then) in pairs if now != then)
+        alike = (n for n in range(last + 1, index) if messages[n]["role"] == messages[last]["role"])
+        index = next(alike, index)
+    kept = ""
+    if old_prompt:
+        before = text_in(split(orjson.loads(old_prompt))[1][edited])
+        same = first_difference(before, text_in(messages[edited]))
+        if 2 * same > len(before):  # The edit was near the end of its message.
+            text = text_in(messages[index])
+            kept = text[: max(len(text) - (len(before) - same), 0)]
+    if index == len(messages) - 1 and not kept:  # The engine makes a checkpoint there itself.
+        return None
+    index += len(everything) - len(messages)
+    return [*everything[:index], {"role": everything[index]["role"], "content": kept}]
