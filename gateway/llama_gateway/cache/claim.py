@@ -25,6 +25,7 @@ from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import ApiError
 from llama_gateway.launch.memory import DEFAULT_UBATCH
 from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.tasks import surviving
 
 _DEFAULT_BATCH = 2048
 _REPLY_ENDING_CHARACTERS = 64
@@ -123,9 +124,7 @@ class SlotClaim:
         if was_checked or not progress or not start or self._is_unplaced:
             return None
         if isinstance(file := start.state, StoredState):
-            if start.is_whole and progress["cache"] < min(
-                retention.MIN_DISK_TOKENS, file.tokens / 2
-            ):
+            if start.is_whole and progress["cache"] < start.resume.tokens / 2:
                 await self._cache.store_of(file).drop(file)  # Its template may hold the date.
             return None
         # The engine reads on for a batch after it is told to stop.
@@ -169,7 +168,10 @@ class SlotClaim:
         if self._asks_engine:  # It may or may not have come as far as a slot.
             self._forget_free_slots()
         slots.unplaced -= self._is_unplaced
-        slots.release(self._slot, None if self._slot is None else self._state_left(outcome))
+        state = None
+        with surviving("Noting a slot's state"):
+            state = None if self._slot is None else self._state_left(outcome)
+        slots.release(self._slot, state)
         await self._lock.aclose()
 
     async def _acquire(self) -> None:
@@ -198,7 +200,7 @@ class SlotClaim:
             return state not in self._saved and not (self._is_urgent and self._saved)
 
         def is_due(state: LiveState) -> bool:
-            return may_save(state) and not slots.is_batch_job and saver.is_due(state)
+            return may_save(state) and not slots.is_batch_job and saver.is_due_before_parking(state)
 
         return Holdings(
             slots={slot: slots.held[slot] for slot in slots.free},
@@ -209,6 +211,8 @@ class SlotClaim:
             disk_files=[file for file in cache.disk.states if file not in self._refused],
             parked=cache.engine_ram.states,
             engine_ram_bytes=cache.engine_ram.limit,
+            keeps_files=cache.disk.is_open,
+            most_checkpoints=slots.plan.need.most_checkpoints if slots.plan.need else 0,
             shares_context=slots.plan.shares_context,
             read_speed=slots.speeds.read.per_second,
             restore_speed=slots.speeds.disk_restore.per_second,
@@ -351,7 +355,12 @@ class SlotClaim:
         state.reply_ending = orjson.dumps(outcome.text.strip()[-_REPLY_ENDING_CHARACTERS:])[1:-1]
         if shaped.form is not Form.CHAT:  # It has no turns to count.
             state.is_continued = bool(start and start.is_whole)
+        if start and progress["cache"] >= start.state.tokens - 1:
+            self._cache.engine_ram.forget(start.state)
         self._touch_earlier_files(state)
+        earlier: list[State] = [*self._cache.ram_files, *self._cache.engine_ram.states]
+        for found in matches(prompt, earlier) if is_read else ():
+            found.state.is_left_behind |= retention.is_left_behind(prompt, found)
         return state
 
     def _state_if_unread(self) -> LiveState | None:

@@ -19,7 +19,6 @@ Sizes here are estimates, so an entry that seems to have been dropped is only ma
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from llama_gateway.cache.retention import is_redundant
 from llama_gateway.cache.slots import Slots
 from llama_gateway.cache.states import LiveState, State, StateStore
 from llama_gateway.config.flags import find
@@ -68,7 +67,7 @@ class EngineRam(StateStore[LiveState]):
         return slot
 
     async def drop(self, state: LiveState) -> None:
-        self._entries = [entry for entry in self._entries if entry is not state]
+        self.forget(state)
 
     async def rewind(
         self, state: LiveState, form: Form, request: Json, slot: int | None
@@ -124,13 +123,17 @@ class EngineRam(StateStore[LiveState]):
                 self.note_parked(held[other])
                 held[other] = None if self._slots.plan.shares_context else held[other]
 
+    def forget(self, state: State) -> None:
+        """Notes that an entry has been loaded, or is a prefix of what a slot now holds."""
+        self._entries = [entry for entry in self._entries if entry is not state]
+
     def note_parked(self, state: LiveState | None) -> None:
         if not state or state in self._entries or not self.limit:
             return
-        earlier_turns = [entry for entry in self._entries if state.replaces(entry)]
-        for entry in earlier_turns:
+        for entry in filter(state.replaces, self._entries):
             entry.shaped = None  # Only the latest turn is worth saving.
-        kept = [entry for entry in self._entries if not is_redundant(entry, state)]
+        same = state.outline.end, state.tokens
+        kept = [entry for entry in self._entries if (entry.outline.end, entry.tokens) != same]
         self._entries = [*kept[-_MOST_ENTRIES:], state]
         room, prompt_room = self.limit, _MOST_PROMPT_BYTES
         for entry in reversed(self._entries):

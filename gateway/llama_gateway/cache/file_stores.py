@@ -126,8 +126,10 @@ class FileStore(StateStore[StoredState]):
         if state.is_partial:  # The engine reads on for a while after a client has left.
             state.tokens = saved["n_saved"]
         has_images = bool(state.shaped and state.shaped.has_images)
-        if saved["n_saved"] < state.tokens / 2 and not has_images:  # The engine had emptied it.
-            slots.held[slot] = None
+        # A reply's tokens are known only roughly, since the engine runs ahead of a cut.
+        is_other = state.is_beginning and saved["n_saved"] != state.tokens
+        if is_other or (saved["n_saved"] < state.tokens / 2 and not has_images):
+            slots.held[slot] = None  # The engine had given the slot to another request.
             return None
         file = self._describe(state, path)
         file.size, file.stamp = stamp[0], stamp

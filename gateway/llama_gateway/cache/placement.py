@@ -15,6 +15,10 @@ from llama_gateway.cache.prefixes import Prompt
 from llama_gateway.cache.retention import MIN_DISK_GAIN_TOKENS, MIN_DISK_TOKENS, MIN_GAIN_TOKENS
 from llama_gateway.cache.states import LiveState, Match, State, best, match, matches
 
+# See "Choosing the constants" in docs/performance.md.
+_COPIED_SHARE = 1 / 8
+_CHECKPOINTS_PER_REQUEST = 3
+
 
 @dataclass(frozen=True)
 class Save:
@@ -90,6 +94,8 @@ class Holdings:
     """In the engine's RAM cache."""
     engine_ram_bytes: float = 0
     """0 if the engine's RAM cache is off."""
+    keeps_files: bool = True
+    most_checkpoints: int = 32
     shares_context: bool = False
     """With `--kv-unified`, the engine empties an idle slot when another needs its cells."""
     read_speed: float = 500
@@ -137,7 +143,8 @@ def _place_with_files(request: Request, holdings: Holdings) -> list[Step]:
         slot = _least_needed_slot(request, holdings)
     here = held.get(slot)
     file = best_file(prompt, holdings, _tokens(here))
-    if here and _would_lose(prompt, here) and holdings.is_worth_saving(here.state):
+    is_at_risk = here and (_would_lose(prompt, here) or _is_thinned_next(here.state, holdings))
+    if here and is_at_risk and holdings.is_worth_saving(here.state):
         return [Save(slot, file.state if file else None)]
     others = [other for other, state in holdings.slots.items() if state and other != slot]
     if not (holdings.shares_context or request.takes_several_slots):
@@ -171,7 +178,7 @@ def _place_beside_engine_ram(request: Request, holdings: Holdings) -> list[Step]
         other = None
     file = _file_before_engine_ram(prompt, holdings, here, own, other)
     goes_on = is_own_slot and here is not None and not _would_lose(prompt, here)
-    if goes_on and not (own or file):
+    if goes_on and not (own or file or _is_copied(request, holdings, here)):
         return [Run(slot, here)]
     # The engine parks nothing for a named slot, and with several it may not pick this one.
     stays = is_own_slot and len(holdings.slots) > 1 and not (own or file)
@@ -192,6 +199,25 @@ def _place_beside_engine_ram(request: Request, holdings: Holdings) -> list[Step]
     return [*steps, AskEngine(own or other or here)]
 
 
+def _is_copied(request: Request, holdings: Holdings, here: Match[LiveState] | None) -> bool:
+    """Tells whether to let the engine park a copy of a conversation that simply goes on.
+
+    The bare engine always does, and such copies serve later rewinds. But a large one takes time to
+    make and pushes other conversations out, so files stand in for it where there are any.
+    """
+    if not here or len(holdings.slots) > 1 or not request.can_ask_engine or request.is_urgent:
+        return False
+    is_small = here.state.size <= holdings.engine_ram_bytes * _COPIED_SHARE
+    return is_small or not holdings.keeps_files or _is_thinned_next(here.state, holdings)
+
+
+def _is_thinned_next(state: State, holdings: Holdings) -> bool:
+    """Tells whether the engine may drop most of a slot's checkpoints during the next request."""
+    if len(state.points or ()) <= 2 * _CHECKPOINTS_PER_REQUEST:  # So few are not worth a copy.
+        return False
+    return 0 <= holdings.most_checkpoints - len(state.points or ()) <= _CHECKPOINTS_PER_REQUEST + 1
+
+
 def _file_before_engine_ram(
     prompt: Prompt,
     holdings: Holdings,
@@ -202,7 +228,7 @@ def _file_before_engine_ram(
     """Returns a file only if it is about as good as anything that the engine might find."""
     is_sure = own is not None and not own.state.may_be_evicted
     file = best_file(prompt, holdings, _tokens(own if is_sure else here))
-    at_least = max(_tokens(own) - MIN_DISK_GAIN_TOKENS, _tokens(other) - MIN_DISK_TOKENS)
+    at_least = max(_tokens(own), _tokens(other)) - MIN_DISK_TOKENS
     return file if _tokens(file) >= at_least else None
 
 

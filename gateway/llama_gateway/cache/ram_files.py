@@ -1,14 +1,14 @@
 """One engine's states in a tmpfs folder, within the size that `--cache-ram` gives them.
 
-A file here keeps all of its checkpoints while there is room. When room is short, the least recently
-used file is thinned, and then moved to disk. That is the order in which the engine's own cache
-would drop them, so whatever it would hold is here, whole.
+A file here keeps all of its checkpoints while there is room. When room is short, these go in turn,
+each time the least recently used first: files of earlier turns, beginnings, most checkpoints, and
+last whole conversations, which move to disk.
 """
 
 import asyncio
 import secrets
 import shutil
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -88,10 +88,11 @@ class RamFiles(FileStore):
         if any(self._is_due(file, share) for file in self._files):
             self._context.background.spawn(partial(self._copy_due, share), "Saving the warm cache")
 
-    async def copied(self) -> None:
-        """Waits until the copies that have been asked for are done."""
+    async def close(self) -> None:
+        """Waits for the copies that are under way, and drops what is not to follow them."""
         async with self._copying:
-            pass
+            for file in [file for file in self._files if file.is_left_behind]:
+                await self.drop(file)
 
     async def _copy_due(self, share: float) -> None:
         async with self._copying:
@@ -109,7 +110,9 @@ class RamFiles(FileStore):
         return is_due and not self._is_outdated(file)
 
     def _is_for_disk(self, file: StoredState) -> bool:
-        return self._disk.is_open and (file.is_continued or not self._slots.is_batch_job)
+        is_one_shot = retention.is_side_request(file) or self._slots.is_batch_job
+        is_wanted = not file.is_left_behind and (file.is_continued or not is_one_shot)
+        return self._disk.is_open and is_wanted
 
     def _is_outdated(self, file: StoredState) -> bool:
         """Tells whether a later turn of its conversation is here. It then serves only rewinds."""
@@ -135,32 +138,52 @@ class RamFiles(FileStore):
 
         if fits() or size > limit:
             return fits()
-        outdated = {f for f in self._files if state.replaces(f) or self._is_outdated(f)}
-        for file in sorted(
-            self._files, key=lambda f: (f is wanted_next, f not in outdated, f.used)
-        ):
-            if not (lock := self._files.get(file)) or (lock.locked() and not may_wait_for_disk):
-                continue
-            async with lock:
-                if file in outdated:
-                    await self.drop(file)
-                elif len(file.points or ()) > KEPT_WHEN_THINNED:
-                    await self._offload(file.thin)
-                if file in self._files and not fits():
-                    await self._move_to_disk(file, may_wait_for_disk)
-            if fits():
-                return True
+        for file, measure in self._measures(state, wanted_next, may_wait_for_disk):
+            if (lock := self._files.get(file)) and (may_wait_for_disk or not lock.locked()):
+                async with lock:
+                    await measure(file)
+                if fits():
+                    return True
         return False
 
-    async def _move_to_disk(self, file: StoredState, may_wait_for_disk: bool) -> None:
+    def _measures(
+        self, state: State, wanted_next: StoredState | None, may_wait_for_disk: bool
+    ) -> Iterator[tuple[StoredState, Callable[[StoredState], Awaitable[None]]]]:
+        """Yields what to do with which file to make room for `state`, the least harmful first."""
+        others = sorted(self._files.keys() - {wanted_next}, key=lambda file: file.used)
+        last = [wanted_next] if wanted_next in self._files else []
+        for file in others:
+            if state.replaces(file) or self._is_outdated(file):
+                yield file, self.drop
+        for file in others:
+            if file.is_beginning and not self._needs_writing(file):
+                yield file, self._evict
+        for file in (*others, *last):
+            is_spent = retention.is_side_request(file) or file.is_left_behind
+            yield file, self._evict if is_spent and file is not wanted_next else self._thin
+        for file in others:
+            if file in self._files and not self._needs_writing(file):
+                yield file, self._evict
+        for file in (*others, *last) if may_wait_for_disk else ():
+            yield file, self._move_to_disk
+
+    def _needs_writing(self, file: StoredState) -> bool:
+        """Tells whether a file that leaves RAM has enough that the disk lacks."""
+        unsaved = retention.unsaved_tokens(file, self._disk.states)
+        return self._is_for_disk(file) and retention.is_worth_wear(file, unsaved)
+
+    async def _thin(self, file: StoredState) -> None:
+        if len(file.points or ()) > KEPT_WHEN_THINNED:
+            await self._offload(file.thin)
+
+    async def _move_to_disk(self, file: StoredState) -> None:
         speeds, unsaved = self._slots.speeds, retention.unsaved_tokens(file, self._disk.states)
         seconds = file.size / speeds.disk_save.per_second
-        is_worth_it = retention.is_worth_saving(file, unsaved, speeds.read.per_second, seconds)
-        is_wanted = is_worth_it and self._is_for_disk(file)
-        if is_wanted and not may_wait_for_disk:
-            return
-        if unsaved >= retention.MIN_GAIN_TOKENS and not (
-            is_wanted and await self._disk.copy_in(file)
-        ):
+        if retention.is_worth_saving(file, unsaved, speeds.read.per_second, seconds):
+            await self._disk.copy_in(file)
+        await self._evict(file)
+
+    async def _evict(self, file: StoredState) -> None:
+        if retention.unsaved_tokens(file, self._disk.states) >= retention.MIN_GAIN_TOKENS:
             self._context.disk.note_evicted(file)
         await self.drop(file)

@@ -6,7 +6,8 @@
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from llama_gateway.cache.states import State, nearest
+from llama_gateway.cache.prefixes import Prompt
+from llama_gateway.cache.states import Match, State, nearest
 
 # A turn's own tags and a short reply are about this long, so a smaller gain is no gain.
 MIN_GAIN_TOKENS = 32
@@ -16,8 +17,10 @@ MIN_DISK_GAIN_TOKENS = 64
 # A first turn below this is taken for a side request. The agents' title requests reach 700.
 SIDE_REQUEST_TOKENS = 768
 # A file is written when this share of it is new, so all of a conversation's files add up to five
-# times its final size at most. A third is enough while a copy in RAM covers a crash.
-NEW_SHARE, NEW_SHARE_BEHIND_RAM = 1 / 5, 1 / 3
+# times its final size at most. A half is enough while a copy in RAM covers a crash.
+NEW_SHARE, NEW_SHARE_BEHIND_RAM = 1 / 5, 1 / 2
+_WORTH_WEAR_SHARE, _WORTH_WEAR_TOKENS = 1 / 15, 3500
+_LEFT_BEHIND_SHARE = 1 / 4
 # The next figures are those of the ds4 server's cache.
 _HALF_LIFE = 6 * 3600
 _CONTINUED_WEIGHT = 16
@@ -89,6 +92,25 @@ def is_worth_saving(state: State, unsaved: int, read_speed: float, save_seconds:
     """Tells whether a state that is about to be lost is quicker saved than read again."""
     is_large = state.tokens >= MIN_DISK_TOKENS and unsaved >= MIN_DISK_GAIN_TOKENS
     return is_large and unsaved / read_speed > save_seconds
+
+
+def is_worth_wear(state: State, unsaved: int) -> bool:
+    """Tells whether to write a whole file again for a conversation that gives way in RAM.
+
+    With three long conversations in turns, that would otherwise happen at every change.
+    """
+    least = min(state.tokens * _WORTH_WEAR_SHARE, _WORTH_WEAR_TOKENS)
+    return state.tokens >= MIN_DISK_TOKENS and unsaved >= max(least, MIN_DISK_GAIN_TOKENS)
+
+
+def is_left_behind(prompt: Prompt, found: Match[State]) -> bool:
+    """Tells whether a prompt is a state's conversation with its end changed.
+
+    A longer tail may be a branch that goes on beside this one, such as a sub-agent's.
+    """
+    tail = found.state.tokens - found.shared_tokens
+    is_changed = found.is_own(prompt) and not found.is_whole and not found.state.is_paused
+    return is_changed and tail <= found.state.tokens * _LEFT_BEHIND_SHARE
 
 
 def retention_score(state: State, tokens: int, now: float) -> float:

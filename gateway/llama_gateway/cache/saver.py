@@ -75,6 +75,13 @@ class Saver:
         size = state.size if is_on_disk else size_of(state.tokens, 0)
         return retention.is_due(state, unsaved, new_bytes, size, retention.NEW_SHARE)
 
+    def is_due_before_parking(self, state: LiveState) -> bool:
+        """Tells whether it would cost too much if the engine's RAM cache dropped this state."""
+        is_much_new = self.unsaved(state) > retention.NEW_SHARE * state.tokens
+        if is_much_new and not retention.is_side_request(state) and self._is_worth_writing(state):
+            return True
+        return self.is_due(state)
+
     def is_worth_saving(self, state: LiveState) -> bool:
         """Tells whether to save a state that is about to be lost."""
         if self._ram:
@@ -111,7 +118,11 @@ class Saver:
     async def save_while_idle(self) -> None:
         """Runs beside the engine. A save stalls every slot, so it waits until all are idle."""
         slots = self._slots
-        stages = [(0, self._is_costly), (_SHORT_IDLE, self.is_due), (_LONG_IDLE, self._is_left)]
+        stages = [
+            (0, self._is_costly),
+            (_SHORT_IDLE, self._is_due_where_it_lies),
+            (_LONG_IDLE, self._is_left),
+        ]
         while True:
             await slots.changes.until(lambda: slots.is_idle)
             is_interrupted = partial(self._has_had_a_request, slots.requests)
@@ -136,7 +147,7 @@ class Saver:
         if not is_urgent_waiting():
             await self._disk.committed()
             if self._ram:
-                await self._ram.copied()
+                await self._ram.close()
 
     def _has_had_a_request(self, requests_before: int) -> bool:
         return self._slots.requests != requests_before or not self._slots.is_idle
@@ -148,6 +159,11 @@ class Saver:
         seconds = _READING_PER_SAVE * state.size / speeds.ram_save.per_second
         is_large = unsaved >= retention.MIN_DISK_TOKENS
         return is_large and unsaved / speeds.read.per_second > seconds
+
+    def _is_due_where_it_lies(self, state: LiveState) -> bool:
+        return (
+            self.is_due(state) if state in self._slots.held else self.is_due_before_parking(state)
+        )
 
     def _is_left(self, state: LiveState) -> bool:
         """The rule after a long idle time. Straight to disk, each pause would cost a whole file."""
@@ -169,7 +185,11 @@ class Saver:
         slots, tried = self._slots, set[LiveState]()
         while not slots.instance.failure and (len(tried) < at_least or not must_end()):
             # Fetching one from the engine's RAM cache moves others, so each is chosen anew.
-            parked = [s for s in self._engine_ram.states if not (s.may_be_evicted or s.is_partial)]
+            parked = [
+                state
+                for state in self._engine_ram.states
+                if not (state.may_be_evicted or state.is_partial or state.is_left_behind)
+            ]
             states = [*filter(None, (slots.held[slot] for slot in slots.free)), *parked]
             wanted = [state for state in states if state not in tried and rule(state)]
             if not wanted or not slots.free:

@@ -54,8 +54,8 @@ class Slots:
 
     @property
     def is_idle(self) -> bool:
-        """Whether no request is running, or waiting for the placement lock."""
-        return not (any(self._users) or self.unplaced or self._waiting)
+        """Whether no request is running or being placed, and no state is moving."""
+        return not (any(self._users) or self.unplaced or self._waiting or self.is_locked)
 
     @property
     def is_locked(self) -> bool:

@@ -30,6 +30,8 @@ class State:
     is_beginning: bool = False
     """It ends where conversations part, so none of them replaces it."""
     is_paused: bool = False
+    is_left_behind: bool = False
+    """Its conversation has gone on from an earlier place, after an edit or a retry. Not stored."""
     reply_ending: bytes = b""
     """The reply's last characters as JSON, to tell apart two replies to one prompt. Not stored."""
 
