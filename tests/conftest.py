@@ -43,7 +43,10 @@ def start(tmp_path):
             return started[-1]
 
         yield start_gateway
+        for gateway in started:
+            gateway.check_counters()
     for gateway in started:
+        gateway.remove_files_in_ram()
         assert "Traceback" not in gateway.log, gateway.log
 
 
@@ -66,6 +69,7 @@ def gateway(tmp_path_factory):
     )
     with Gateway(tmp_path_factory.mktemp("shared"), config) as running:
         yield running.ready()
+        running.check_counters()
     assert "Traceback" not in running.log, running.log
 
 

@@ -174,8 +174,8 @@ def test_newest_builds_options_are_sized_and_judged():
 def test_checkpoints_are_counted_up_to_their_limit():
     need, few = plan_of().need, plan_of({"args": "-ctxcp 4"}).need
     assert need.checkpoints == 32 * need.recurrent_per_sequence == 8 * few.checkpoints
-    assert need.sequence_bytes(0, turns=20) == 23 * need.recurrent_per_sequence
-    assert few.sequence_bytes(0, turns=20) == 5 * need.recurrent_per_sequence
+    assert need.sequence_bytes(0, checkpoints=22) == 23 * need.recurrent_per_sequence
+    assert few.sequence_bytes(0, checkpoints=22) == 5 * need.recurrent_per_sequence
 
 
 def test_unknown_architecture_is_unsure_and_has_its_files_sampling():

@@ -63,6 +63,18 @@ def model(name):
 
 
 @cache
+def sized_model(name):
+    """`scaled` has the proportions of the 35B's state, and `full` its size."""
+    path = Path(model("plain")).with_name(f"{name}-state.gguf")
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            shape = tiny_models.SIZED[name]
+            tiny_models.write_model(path.with_suffix(".partial"), mtp=True, shape=shape)
+            path.with_suffix(".partial").replace(path)
+    return str(path)
+
+
+@cache
 def model_for_agents(*call):
     name = f"agents-{fingerprint(Path(agent_model.__file__).read_text(), call)}.gguf"
     if not (path := Path(model("plain")).with_name(name)).exists():

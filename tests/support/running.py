@@ -3,17 +3,21 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
 
 import httpx
 import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from llama_gateway.cache import ram_folder
 from tests.support import resources
 
 COMMAND = [sys.executable, "-m", "llama_gateway"]
@@ -130,6 +134,13 @@ class Server:
     def say(self, content="hi", **fields):
         return self.chat(content, **fields)["choices"][0]["message"]["content"]
 
+    def samples(self):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return [sample for family in families for sample in family.samples]
+
+    def metric(self, name, **labels):
+        return _total(self.samples(), name, labels)
+
     @contextmanager
     def stream(self, content="hi", path=CHAT, headers=None, **fields):
         """The lines of a streamed reply."""
@@ -181,12 +192,42 @@ class Gateway(Server):
         self.await_status(state="ready")
         return self
 
-    def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = [sample for family in families for sample in family.samples]
-        return sum(
-            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
-        )
+    def check_counters(self):
+        """The tokens that the gateway accounts for must be those that the engine has read.
+
+        An engine's counter starts again with each launch, and before 1.0.0 it misses a prefill
+        that was abandoned. Then the gateway's may be the larger.
+        """
+        if self.process.poll() is not None or self.http.is_closed:
+            return
+        status = self.http.get("/admin/status")
+        if not status.is_success or status.json()["requests"]:
+            return
+
+        def adds_up(name, is_exact):
+            samples = self.samples()
+            kinds = {"prompt": 1, "cached": -1, "prefetched": 1, "extra": 1}
+            ours = sum(
+                sign * _total(samples, "gateway_tokens_total", {"model": name, "kind": kind})
+                for kind, sign in kinds.items()
+            )
+            engines = _total(samples, "llamacpp:prompt_tokens_total", {"model": name})
+            return ours == engines if is_exact and engines else ours >= engines
+
+        for name, model in status.json()["models"].items():
+            is_exact = self.log.count(f"{name} is ready after") == 1 and resources.IS_NEWEST
+            if model["state"] == "ready" and model["kind"] == "chat":
+                wait_for(partial(adds_up, name, is_exact), timeout=20)
+
+    def remove_files_in_ram(self):
+        """Those of a gateway that was killed."""
+        for state in self.folder.glob("*/llama-gateway"):
+            for folder in ram_folder.folders(Path("/dev/shm"), state):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _total(samples, name, labels):
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
 class BareEngine(Server):

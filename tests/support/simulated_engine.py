@@ -88,6 +88,7 @@ class SimulatedEngine:
         self.read = self.tasks = 0
         self.slots = [Slot(number) for number in range(int(value("--parallel", 1)))]
         self.parked, self.is_dead = [], False
+        self.transfers, self.disk_delay = [], 0
         self._folder = Path(value("--slot-save-path", ""))
         self._ram = int(value("--cache-ram", 8192)) * MIB
         self._similarity = float(value("--slot-prompt-similarity", 0.1))
@@ -109,10 +110,12 @@ class SimulatedEngine:
             slot = await self._await_idle(self.slots[int(action[1])])
             transfer = self._save if action[2] == "save" else self._restore
             file = self._folder / request["filename"]
-            speed = DISK_SPEED if "warm-v2" in file.resolve().parts else RAM_SPEED
+            is_on_disk = "warm-v2" in file.resolve().parts
+            self.transfers.append(action[2])
+            await asyncio.sleep(self.disk_delay * is_on_disk)
             answer = transfer(slot, file)
             response.status = 400 if "error" in answer else 200
-            await asyncio.sleep(slot.held.size / speed)
+            await asyncio.sleep(slot.held.size / (DISK_SPEED if is_on_disk else RAM_SPEED))
             response.end(answer)
         else:
             response.end(self._look(path, request))

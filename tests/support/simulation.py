@@ -27,9 +27,8 @@ from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.telemetry.records import Phase, RequestRecord
 from tests.support.facts import settings_of
 from tests.support.scripted import JumpingLoop, ScriptedChild, ScriptedHost
-from tests.support.simulated_engine import SimulatedEngine, render, shared, tokenize
-
-STALL_TOKENS = 4096
+from tests.support.simulated_engine import SimulatedEngine
+from tests.support.workloads import STALL_TOKENS, Ideal
 
 
 class SimulatedChild(ScriptedChild):
@@ -64,14 +63,6 @@ class SimulatedHost(ScriptedHost):
         return child
 
 
-def has_seen_enough(request, events):
-    """Whether the person presses Esc now."""
-    if request.leaves == "reply":
-        return any(event.get("timings", {}).get("predicted_n", 0) >= 20 for event in events)
-    progress = [event["prompt_progress"] for event in events if "prompt_progress" in event]
-    return request.leaves and any(p["processed"] > p["cache"] for p in progress)
-
-
 class _Reader:
     """The client's end of a reply."""
 
@@ -83,7 +74,7 @@ class _Reader:
     async def finish(self): ...
 
     async def put(self, chunks):
-        if has_seen_enough(self._request, chunks):
+        if self._request.is_left_after(chunks):
             self.leaves.set()
 
 
@@ -106,6 +97,10 @@ class SimulatedGateway:
         return sum(engine.read for engine in self.host.engines) - self._proofs
 
     @property
+    def engine(self):
+        return self.host.engines[-1]
+
+    @property
     def waited(self):
         """The seconds that requests spent waiting for saves and restores."""
         return sum(record.phases[Phase.RESTORING] for record in self.records)
@@ -116,7 +111,7 @@ class SimulatedGateway:
         async with background.running():
             self.pool = Pool(self.settings, self.metrics, self.host, background)
             await self.pool.load("m")
-            self._proofs += self.host.engines[-1].read
+            self._proofs += self.engine.read
             self.has_crashed = False
             yield self
             if self.has_crashed:  # Its files stay, as a killed process's do.
@@ -134,7 +129,8 @@ class SimulatedGateway:
         self.pool.recorder.began(record)
         answering = asyncio.create_task(Service(self.pool).generate(call, CHAT))
         leaving = asyncio.create_task(reader.leaves.wait())
-        await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        with suppress(asyncio.CancelledError):  # That is a client that leaves, too.
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
         for task in (answering, leaving):
             task.cancel()
             with suppress(asyncio.CancelledError):
@@ -164,23 +160,10 @@ class SimulatedBareEngine:
         body = orjson.dumps(request.body | {"stream": True})
         response, parser = await self._engines[-1].send("/v1/chat/completions", body), EventParser()
         while piece := await response.read():
-            if has_seen_enough(request, parser.feed(piece)):
+            if request.is_left_after(parser.feed(piece)):
                 await asyncio.sleep(0.001)  # The engine has begun its next batch by then.
                 response.close()
         await response.work
-
-
-class Ideal:
-    """What a perfect cache reads: each prompt, less the most that it shares with an earlier one."""
-
-    def __init__(self):
-        self._earlier = []
-
-    def add(self, request):
-        tokens = tokenize(render(request.messages))
-        known = max((shared(tokens, other) for other in self._earlier), default=0)
-        self._earlier.append(tokens)
-        return len(tokens) - known
 
 
 async def replay(server, steps, pause=0.1):

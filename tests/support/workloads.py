@@ -4,9 +4,11 @@ import random
 from typing import NamedTuple
 
 from tests.support.chats import filler
-from tests.support.running import GREETING, user
+from tests.support.running import GREETING, events_of, user, wait_for
+from tests.support.simulated_engine import render, shared, tokenize
 
 LOOP_TOKENS = 60
+STALL_TOKENS = 4096
 
 
 class Request(NamedTuple):
@@ -22,8 +24,46 @@ class Request(NamedTuple):
 
     @property
     def answer(self):
+        if self.messages[-1]["role"] == "tool":
+            return "The tool has answered."
         is_loop = any("[loop]" in message["content"] for message in self.messages)
         return "tick tock " * (LOOP_TOKENS // 2) if is_loop else GREETING
+
+    def is_left_after(self, events):
+        """Whether the person presses Esc on seeing these."""
+        if self.leaves == "reply":
+            return any(event.get("timings", {}).get("predicted_n", 0) >= 20 for event in events)
+        progress = [event["prompt_progress"] for event in events if "prompt_progress" in event]
+        return self.leaves and any(p["processed"] > p["cache"] for p in progress)
+
+    def send(self, server):
+        """To a real server. Gives the timings of a reply that was waited for."""
+        if not self.leaves:
+            reply = server.chat(**self.body)
+            assert reply["choices"][0]["message"]["content"] == self.answer
+            return reply["timings"]
+        with server.stream(**self.body, return_progress=True, timings_per_token=True) as lines:
+            assert any(self.is_left_after(events_of([line])) for line in lines)
+        return None
+
+
+class Ideal:
+    """What a perfect cache reads: each prompt, less the most that it shares with an earlier one."""
+
+    def __init__(self):
+        self._earlier = []
+
+    def add(self, request):
+        tokens = tokenize(render(request.messages))
+        known = max((shared(tokens, other) for other in self._earlier), default=0)
+        self._earlier.append(tokens)
+        return len(tokens) - known
+
+
+def tokens_read(server):
+    """By the engine's own counter, once it has finished with any request that was left."""
+    wait_for(lambda: not any(slot["is_processing"] for slot in server.http.get("/slots").json()))
+    return int(server.metric("llamacpp:prompt_tokens_total"))
 
 
 def said(text):

@@ -110,12 +110,13 @@ class SlotClaim:
     async def begun(self) -> None:
         """Notes that the engine is at work on the request, and lets others move states again."""
         if self._asks_engine:
-            self._slot = await self._cache.engine_ram.find_chosen_slot()
+            engine_ram, start = self._cache.engine_ram, self._start
+            fetched = [entry for entry in engine_ram.states if start and entry is start.state]
+            self._slot = await engine_ram.find_chosen_slot()
             self._asks_engine = False
             self._slots.take(self._slot)
-            start = self._start
-            if start and isinstance(start.state, LiveState) and start.is_own(self._prompt):
-                await self._cache.engine_ram.drop(start.state)
+            if start and fetched and start.is_own(self._prompt):
+                await engine_ram.drop(fetched[0])
         await self._lock.aclose()
 
     async def better_file(self, progress: Json | None) -> StoredState | None:

@@ -143,7 +143,7 @@ def _place_with_files(request: Request, holdings: Holdings) -> list[Step]:
         slot = _least_needed_slot(request, holdings)
     here = held.get(slot)
     file = best_file(prompt, holdings, _tokens(here))
-    is_at_risk = here and (_would_lose(prompt, here) or _is_thinned_next(here.state, holdings))
+    is_at_risk = here and (file or _would_lose(prompt, here) or _is_thinned_next(here.state, holdings))
     if here and is_at_risk and holdings.is_worth_saving(here.state):
         return [Save(slot, file.state if file else None)]
     others = [other for other, state in holdings.slots.items() if state and other != slot]
@@ -194,7 +194,9 @@ def _place_beside_engine_ram(request: Request, holdings: Holdings) -> list[Step]
         return [*steps, Park(), Load(file.state, None), Run(None, file)]
     if not request.can_ask_engine or (other and _tokens(other) < MIN_GAIN_TOKENS):
         return [*steps, Park(), Run(None)]
-    if own:  # The engine prefers a slot that would keep a larger share of its tokens.
+    # The engine prefers a slot that would keep a larger share of its tokens. Parking that slot lets
+    # it choose among all entries, which pays only where the slot has clearly less to offer.
+    if own and (own.state.is_paused or _tokens(own) >= _tokens(here) + MIN_DISK_TOKENS):
         steps += [Park() for found in held.values() if _kept_share(found) > _kept_share(own) - 0.1]
     return [*steps, AskEngine(own or other or here)]
 
@@ -225,10 +227,13 @@ def _file_before_engine_ram(
     own: Match[LiveState] | None,
     other: Match[LiveState] | None,
 ) -> Match[StoredState] | None:
-    """Returns a file only if it is about as good as anything that the engine might find."""
+    """Returns a file only if it is about as good as anything that the engine might find.
+
+    Asking the engine for an entry that it has dropped wastes a batch, and the file is then needed.
+    """
     is_sure = own is not None and not own.state.may_be_evicted
     file = best_file(prompt, holdings, _tokens(own if is_sure else here))
-    at_least = max(_tokens(own), _tokens(other)) - MIN_DISK_TOKENS
+    at_least = max(_tokens(own) * (1 - retention.NEW_SHARE), _tokens(other) - MIN_DISK_TOKENS)
     return file if _tokens(file) >= at_least else None
 
 

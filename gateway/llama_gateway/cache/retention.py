@@ -21,6 +21,8 @@ SIDE_REQUEST_TOKENS = 768
 NEW_SHARE, NEW_SHARE_BEHIND_RAM = 1 / 5, 1 / 2
 _WORTH_WEAR_SHARE, _WORTH_WEAR_TOKENS = 1 / 15, 3500
 _LEFT_BEHIND_SHARE = 1 / 4
+# What is left unsaved is read again at every return until a save, and not just once.
+_READINGS_SPARED = 4
 # The next figures are those of the ds4 server's cache.
 _HALF_LIFE = 6 * 3600
 _CONTINUED_WEIGHT = 16
@@ -89,9 +91,9 @@ def is_due(state: State, unsaved: int, new_bytes: int, file_bytes: int, share: f
 
 
 def is_worth_saving(state: State, unsaved: int, read_speed: float, save_seconds: float) -> bool:
-    """Tells whether a state that is about to be lost is quicker saved than read again."""
+    """Tells whether a state that is about to be lost is worth the time to save it."""
     is_large = state.tokens >= MIN_DISK_TOKENS and unsaved >= MIN_DISK_GAIN_TOKENS
-    return is_large and unsaved / read_speed > save_seconds
+    return is_large and _READINGS_SPARED * unsaved / read_speed > save_seconds
 
 
 def is_worth_wear(state: State, unsaved: int) -> bool:

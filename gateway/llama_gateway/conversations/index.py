@@ -1,5 +1,6 @@
 """Finds each request's conversation, and says why it did or did not find its state in the cache."""
 
+import operator
 import secrets
 import time
 from collections.abc import Callable
@@ -111,10 +112,16 @@ class Conversations:
                 self._journal.keep_sketch(sketch.key, sketch.model_dump_json().encode())
 
     def _predecessor(self, new: Sketch) -> Sketch | None:
+        """Returns the earlier request that this one most likely follows."""
         best, closest = None, (Kinship.NONE, 1)
-        for old in self._known.values():
-            if old.model == new.model and (closeness := kinship(new, old)) >= closest:
-                best, closest = old, closeness
+        for old in (old for old in self._known.values() if old.model == new.model):
+            kind, shared = kinship(new, old)
+            if kind is Kinship.SOME_MESSAGES_AND_HEAD and closest[0] > kind:
+                # A client that moves a note along gives back an early request's messages whole.
+                shared = sum(map(operator.eq, new.messages, old.messages))
+                kind = closest[0] if shared > closest[1] + 1 else kind
+            if (kind, shared) >= closest:
+                best, closest = old, (kind, shared)
         return best
 
     def _remember(self, sketch: Sketch, text: bytes) -> None:

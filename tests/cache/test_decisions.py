@@ -1,0 +1,80 @@
+"""The cache's pure functions."""
+
+import random
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llama_gateway.cache import checkpoints, placement, retention
+from llama_gateway.cache.prefixes import Point, Prompt
+from llama_gateway.cache.states import LiveState, best, matches
+from llama_gateway.config.values import MIB
+
+BYTES_PER_TOKEN = 4
+
+
+def state_of(prompt, turns):
+    tokens = len(prompt.data) // BYTES_PER_TOKEN
+    return LiveState(
+        outline=prompt.outline(tokens),
+        points=(prompt.point(len(prompt.data), tokens),),
+        tokens=tokens,
+        size=22 * 1024 * tokens + 63 * MIB * (1 + min(turns + 2, 32)),
+        used=0,
+        is_continued=turns > 1,
+    )
+
+
+def holdings(slots, **more):
+    return placement.Holdings(slots, lambda s: s.tokens, lambda s: False, lambda s: True, **more)
+
+
+@given(st.binary(max_size=9000), st.binary(min_size=1, max_size=300), st.integers(0, 255))
+def test_shared_length_errs_low_by_less_than_a_block(common, rest, byte):
+    one, other = Prompt(common + bytes([byte]) + rest), Prompt(common + bytes([byte ^ 1]) + rest)
+    assert 0 <= len(common) - one.shares(other.outline(1)) < max(32, len(common) // 128 + 1)
+    assert one.shares(Prompt(common).outline(1)) == len(common)
+
+
+def test_best_of_many_is_found():
+    chance = random.Random(1)
+    common = chance.randbytes(5000)
+    texts = [common + chance.randbytes(chance.randrange(300, 9000)) for _ in range(200)]
+    files = [state_of(Prompt(text), 2) for text in (common, *texts)]
+    for file, text in zip(files[:20], [common, *texts], strict=False):
+        assert best(matches(Prompt(text + b"more"), files)).state is file
+
+
+def test_restoring_from_disk_must_beat_reading():
+    prompt = Prompt(random.Random(1).randbytes(120_000))
+    files = [state_of(prompt, 8)]
+    assert placement.best_file(prompt, holdings({}, disk_files=files), 0).state is files[0]
+    assert placement.best_file(prompt, holdings({}, disk_files=files), 29_800) is None
+    assert placement.best_file(prompt, holdings({}, ram_files=files), 29_800).state is files[0]
+    assert placement.best_file(prompt, holdings({}, disk_files=files, restore_speed=1e7), 0) is None
+
+
+def test_slot_is_saved_before_another_conversation_is_loaded():
+    one, other = (Prompt(random.Random(seed).randbytes(9000)) for seed in (1, 2))
+    held, file = state_of(one, 2), state_of(other, 2)
+
+    def steps(prompt, slot):
+        found = placement.place(placement.Request(prompt), holdings({0: slot}, ram_files=[file]))
+        return [type(step).__name__ for step in found]
+
+    assert steps(Prompt(one.data + b"more"), held) == ["Run"]
+    assert (steps(other, held), steps(other, None)) == (["Save"], ["Load", "Run"])
+
+
+def test_second_turn_outranks_a_one_shot_until_it_has_faded():
+    def score(turns, hours):
+        return retention.score_per_byte(state_of(Prompt(bytes(80_000)), turns), 400, hours * 3600)
+
+    assert score(20, 6) > score(1, 0) > score(20, 48)
+
+
+def test_thinning_keeps_the_last_checkpoint_and_spreads_the_others():
+    points = [Point(4 * n, n) for n in range(2000, 64_001, 2000)]
+    kept = [point.tokens for point in checkpoints.thinned(points)]
+    gaps = [later - earlier for earlier, later in zip([0, *kept], kept, strict=False)]
+    assert (len(kept), kept[-1]) == (6, 64_000) and gaps[-1] <= 4000 and max(gaps) <= 20_000
