@@ -3,9 +3,11 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 # Other people's programs run in a network namespace of their own.
 LOOPBACK_ONLY := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' --
+FALLBACK_TESTS := $(addprefix tests/,cache/test_files.py cache/test_warm_cache.py \
+	pipeline/test_sharing.py engine/test_capabilities.py)
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: run test test-newest test-clients test-deploy bench bench-day bench-engines bench-sharing soak lint schema lock
+.PHONY: run test test-fallback engine test-clients test-deploy bench bench-day bench-engines bench-hour bench-sharing soak lint schema lock
 
 run: .venv/.runtime
 	@exec $(BIN)/llama-gateway serve $(ARGS)
@@ -13,11 +15,15 @@ run: .venv/.runtime
 test: .venv/.dev
 	$(BIN)/pytest -n 3 $(ARGS)
 
-# What faces the engine, on llama.cpp 1.0.0. The first run builds that, which needs CMake and C++.
-test-newest: export TEST_ENGINE := 1.0.0
-test-newest: .venv/.dev
-	$(BIN)/python -m tests.support.resources
-	$(BIN)/pytest -n 3 $(addprefix tests/,api cache cli engine launch pipeline telemetry tuning) $(ARGS)
+# Builds llama.cpp 1.0.0 once, which needs CMake and C++. From then on the tests use it.
+engine: .venv/.dev
+	TEST_ENGINE=1.0.0 $(BIN)/python -m tests.support.resources
+
+# What differs on conda-forge's b9222: the cache, sharing a slot, and the quirks.
+test-fallback: export TEST_ENGINE := 9222
+test-fallback: .venv/.dev
+	$(BIN)/pytest -n 3 $(FALLBACK_TESTS) $(ARGS)
+	$(BIN)/pytest -n 2 -m only_on $(ARGS)
 	$(BIN)/python -u -m tests.soak 600 6
 
 test-clients: export TEST_ENGINE ?= 1.0.0
@@ -29,7 +35,7 @@ test-deploy: .venv/.dev .tools/compose/.complete
 	$(BIN)/python -m tests.support.resources
 	$(LOOPBACK_ONLY) $(BIN)/pytest -n 2 -m deploy $(ARGS)
 
-bench bench-day bench-sharing: export TEST_ENGINE ?= 1.0.0
+bench bench-day bench-hour bench-sharing: export TEST_ENGINE ?= 1.0.0
 
 bench: .venv/.dev .tools/litellm/.installed
 	$(BIN)/python -m tests.support.resources SmolLM2
@@ -39,6 +45,9 @@ bench-day: .venv/.dev
 	$(BIN)/python -m benchmarks.lookup
 	$(BIN)/python -m benchmarks.journal
 	$(BIN)/python -u -m benchmarks.day $(ARGS)
+
+bench-hour: .venv/.dev
+	$(BIN)/python -u -m benchmarks.hour $(ARGS)
 
 bench-engines: .venv/.dev .tools/ollama/.complete
 	TEST_ENGINE=1.0.0 $(BIN)/python -m tests.support.resources SmolLM2

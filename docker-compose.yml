@@ -5,6 +5,8 @@ x-gateway: &gateway
   init: true
   # Time to finish requests and to save the warm cache.
   stop_grace_period: 90s
+  # The warm cache keeps up to `--cache-ram` here. Only what it uses is taken from the RAM.
+  shm_size: 9gb
   ports:
     - 127.0.0.1:8080:8080
   volumes:

@@ -1,11 +1,10 @@
 """A generated day of coding agents: the gateway beside the bare engine. Run: make bench-day
 
-It counts the prompt tokens that the engine reads, as a multiple of what a perfect cache would. The
-tiny model reads a byte as a token, and sizes are a sixteenth of a real agent's.
+It counts the tokens that the engine reads, by its own counter, as a multiple of what a perfect
+cache would. Prompts have real lengths. The model's states are the 35B's divided by `SCALE`, and so
+are the limits. ARGS are seeds, or `simulated` for the tests' simulated engine, which takes seconds.
 """
 
-import os
-import random
 import sys
 import tempfile
 import time
@@ -15,102 +14,76 @@ from pathlib import Path
 
 from llama_gateway.cache.ledger import Ledger
 from llama_gateway.cli.tables import print_table
-from tests.support import resources
-from tests.support.chats import filler
-from tests.support.running import GREETING, BareEngine, Gateway, config_of, user
-from tests.support.samples import NO_THINKING
+from llama_gateway.config.values import GIB
+from tests.support import resources, simulation, workloads
+from tests.support.running import BareEngine, Gateway, config_of
 
-SESSIONS, AT_ONCE, TURNS = 9, 3, 22
-STALL = 256
-AGENTS = {"first": 850, "second": 600}
-
-
-def session(chance):
-    """Each of its requests. Now and then the agent rewrites its last turn, or compacts."""
-
-    def text(size):
-        return filler(chance.random(), int(size))
-
-    agent = chance.choice(list(AGENTS))
-    system = {"role": "system", "content": filler(agent, AGENTS[agent]) + text(120)}
-    history, requests = [system, *user(text(250))], [user("A title for " + text(40))]
-    for _ in range(TURNS):
-        requests.append(history)
-        if (luck := chance.random()) < 0.02:
-            history = [system, *user(text(400))]
-            continue
-        kept = [*history[:-1], *user(text(60))] if luck < 0.1 and len(history) > 2 else history
-        reply = {"role": "assistant", "content": text(chance.uniform(5, 60))}
-        history = [*kept, reply, *user(text(5 + chance.expovariate(1 / 110)))]
-    return requests
+SCALE, CONTEXT, CACHE_RAM_MIB = 44, 131072, 8192
+CONTENDERS = {
+    "bare engine": None,
+    "gateway": {},
+    "gateway without a tmpfs": {"ram_dir": "off"},
+}
 
 
-def generate(seed):
-    chance, day = random.Random(seed), []
-    waiting, active = [session(chance) for _ in range(SESSIONS)], []
-    while waiting or active:
-        while waiting and len(active) < AT_ONCE:
-            active.append(waiting.pop())
-        current, burst = chance.choice(active), chance.randint(1, 4)
-        day += current[:burst]
-        del current[:burst]
-        active = list(filter(None, active))
-    for share, event in ((0.75, "restart"), (0.5, "crash"), (0.25, "restart")):
-        day.insert(int(share * len(day)), event)
-    return day
-
-
-def replay(day, start):
-    totals, earlier, server = Counter(), [], start()
-    for step in [*day, "end"]:
+def replay(steps, start):
+    """The crash comes straight after a reply, with no time to save."""
+    totals, ideal, server = Counter(), workloads.Ideal(), start()
+    before = workloads.tokens_read(server)
+    for step in steps:
         if isinstance(step, str):
-            if step == "crash":
-                time.sleep(2)
-            if isinstance(server, Gateway):
-                totals["prefetched"] += server.metric("gateway_tokens_total", kind="prefetched")
             if step == "crash":
                 server.process.kill()
             server.stop()
-            server = step != "end" and start()
+            server = start()
+            before = workloads.tokens_read(server)
             continue
-        reply = server.chat(messages=step, max_tokens=8, **NO_THINKING)
-        assert reply["choices"][0]["message"]["content"] == GREETING
-        text = server.chat(messages=step, path="/apply-template", **NO_THINKING)["prompt"]
-        tokens = server.http.post("/tokenize", json={"content": text}).json()["tokens"]
-        shared = (len(os.path.commonprefix([tokens, e])) for e in earlier)  # noqa: RUF071 - lists
-        new = len(tokens) - max(shared, default=0)
-        earlier.append(tokens)
-        read = reply["timings"]["prompt_n"]
-        totals.update(ideal=new, read=read, stalls=int(read - new > STALL))
+        step.send(server)
+        new, after = ideal.add(step), workloads.tokens_read(server)
+        is_stall = after - before - new > workloads.STALL_TOKENS
+        totals.update(ideal=new, read=after - before, stalls=int(is_stall), requests=1)
+        before = after
+    server.stop()
     return totals
 
 
-def main(seeds):
-    flags = ["-m", resources.model("mtp"), "-c", 32768, "-np", 1, "-t", 1]
-    flags += ["--spec-type", "draft-mtp", "--spec-draft-n-max", 2]
-    contenders = {
-        "bare engine": lambda folder: BareEngine(folder, *flags),
-        "bare engine, -sps 0": lambda folder: BareEngine(folder, *flags, "-sps", 0),
-        "gateway": lambda folder: Gateway(folder, config_of()).ready(),
-    }
+def real_day(folder, steps, top):
+    model, ram = resources.sized_model("scaled"), f"--cache-ram {CACHE_RAM_MIB // SCALE}"
+    if top is None:
+        flags = f"-m {model} -c {CONTEXT} -np 1 -t 2 -sps 0 --metrics {ram} --spec-type draft-mtp"
+        return replay(steps, partial(BareEngine, folder, *flags.split(), "--spec-draft-n-max", 2))
+    limits = {"warm_cache": 64 * GIB // SCALE, "warm_cache_writes": 100 * GIB // SCALE}
+    keys = {"model": model, "context": CONTEXT, "args": f"-t 2 {ram}"}
+    totals = replay(steps, lambda: Gateway(folder, config_of(keys, limits=limits, **top)).ready())
+    totals["written"] = SCALE * Ledger(folder / "state/llama-gateway").last_day(time.time())
+    return totals
+
+
+def simulated_day(folder, steps, top):
+    ram = f"--cache-ram {CACHE_RAM_MIB}"
+    if top is None:
+        server = simulation.SimulatedBareEngine(f"{ram} --slot-prompt-similarity 0")
+    else:
+        server = simulation.SimulatedGateway(folder, ram, **top)
+    return simulation.simulate(simulation.replay(server, steps))
+
+
+def main(words):
+    run_day = simulated_day if "simulated" in words else real_day
     rows = []
-    for name, start in contenders.items():
-        totals, written = Counter(), 0
-        for seed in seeds:
+    for seed in [int(word) for word in words if word.isdigit()] or [1]:
+        for name, top in CONTENDERS.items():
             with tempfile.TemporaryDirectory() as folder:
-                totals += replay(generate(seed), partial(start, Path(folder)))
-                written += Ledger(Path(folder, "state/llama-gateway")).last_day(time.time())
-        rows.append(
-            {
-                "": name,
+                totals = run_day(Path(folder), workloads.day(seed), top)
+            figures = {
                 "read / ideal": f"{totals['read'] / totals['ideal']:.2f}",
-                "stalls a day": totals["stalls"] / len(seeds),
-                "prefetched / ideal": f"{totals['prefetched'] / totals['ideal']:.2f}",
-                "MB written a day": written / 1e6 / len(seeds),
+                "stalls": totals["stalls"],
+                "GiB written": totals["written"] / GIB,
             }
-        )
+            rows.append({"": name, "seed": seed, **figures})
+            print(rows[-1])
     print_table(rows)
 
 
 if __name__ == "__main__":
-    main(list(map(int, sys.argv[1:])) or [1, 2, 3])
+    main(sys.argv[1:])

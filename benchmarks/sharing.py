@@ -107,10 +107,30 @@ def next_turn(server, history, fields):
     return waited, f"{waited:.2f} s, {cached / (cached + read):.1%} of {cached + read} reused"
 
 
+def pause(folder):
+    """An urgent check while a 20,000-token chat, with a state of real size, is being answered."""
+    model, long = resources.sized_model("full"), "[loop]" + "A long file. " * 1540
+    for ram_dir in ("/dev/shm", "off"):
+        config = config_of({"model": model, "args": TWO_THREADS}, ram_dir=ram_dir)
+        with (
+            Gateway(folder / Path(ram_dir).name, config).ready() as gateway,
+            gateway.stream(long, max_tokens=400) as lines,
+        ):
+            list(islice((line for line in lines if "tick" in line), 10))
+            began = time.perf_counter()
+            gateway.chat(max_tokens=8, headers=URGENT)
+            waited = time.perf_counter() - began
+            assert events_of(lines)[-1]["timings"]["predicted_n"] == 400
+            row = gateway.http.get("/admin/requests?order=slowest").json()["requests"][0]
+            assert gateway.metric("gateway_preemptions_total") == 1
+        print(f"pause, ram_dir {ram_dir}: the check takes {waited:.2f} s;", row["phases"])
+
+
 def warm(folder):
-    flags = ["-m", resources.model("mtp"), "-c", 32768, "-np", 1, *TWO_THREADS.split()]
+    model = resources.sized_model("full")
+    flags = ["-m", model, "-c", 32768, "-np", 1, *TWO_THREADS.split()]
     flags += ["--spec-type", "draft-mtp", "--spec-draft-n-max", 2]
-    config = config_of(models={"tiny": {"args": TWO_THREADS}, "other": {}})
+    config = config_of(models={"tiny": {"model": model, "args": TWO_THREADS}, "other": {}})
     for thinking in (False, True):
         history, fields = [], {"chat_template_kwargs": {"enable_thinking": thinking}}
         with Gateway(folder / str(thinking), config).ready() as gateway:
@@ -128,7 +148,7 @@ def warm(folder):
 
 
 if __name__ == "__main__":
-    for part in (urgent, resume, warm):
+    for part in (urgent, resume, pause, warm):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 part(Path(scratch))

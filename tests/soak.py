@@ -35,7 +35,9 @@ FAULTS = {
     "terms": signal.SIGTERM,
     "freezes": signal.SIGSTOP,
 }
-# What a kill may do to a request that cannot be carried on.
+# What a kill may do to a request that cannot be carried on. Only a second one, or one inside a
+# streamed call, does that, so it must stay rare.
+MOST_ERRORS_PER_FAULT = 0.2
 EXCUSED = ("engine_crashed", "engine_stalled")
 
 
@@ -288,6 +290,7 @@ def main(total=10_000, faults=100):
         print(f"memory: {warm_memory / 2**20:.1f} MiB warm, {memory / 2**20:.1f} MiB at the end")
         print(f"time: {time.monotonic() - began:.0f} s")
         assert soak.faults_done == faults and soak.outcomes["restores"]
+        assert soak.outcomes["error raised by the SDK"] <= MOST_ERRORS_PER_FAULT * faults
         assert gateway.metric("gateway_engine_restarts_total", reason="crash") == 0, [
             line for line in gateway.log.splitlines() if "Restarting" in line and "KILL" not in line
         ]

@@ -10,14 +10,17 @@ import zlib
 import pytest
 
 from llama_gateway.cache.keys import state_key
+from llama_gateway.cache.ledger import Ledger
 from llama_gateway.cache.version_1 import old_key
 from llama_gateway.catalog.profile import resolve_profile
 from llama_gateway.config.loading import ConfigSource
+from llama_gateway.config.values import GIB
 from llama_gateway.engine.probe import probe_facts
 from llama_gateway.state import fingerprint
 from tests.support import resources
 from tests.support.chats import Chat, filler
 from tests.support.facts import plan_of
+from tests.support.held_disk import HeldDisk
 from tests.support.running import BareEngine, config_of, run_command, user, wait_for
 
 
@@ -178,3 +181,58 @@ def test_switching_it_off_writes_nothing_and_removes_that_models_files(serve, tm
     wait_for(lambda: files(tmp_path) == [others])
     gateway.stop()
     assert (files(tmp_path), gateway.log.count("saved a conversation")) == ([others], saves)
+
+
+def test_saving_goes_on_when_the_clock_has_gone_back_since_a_clear(serve, tmp_path):
+    gateway, chat = serve(), Chat("a")
+    gateway.http.post("/admin/cache/clear")
+    os.utime(tmp_path / "state/llama-gateway/warm-cleared", (0, time.time() + 86400))
+    chat.turn(gateway)
+    gateway.stop()
+    assert chat.turn(serve()) < 100
+
+
+@pytest.mark.only_on(resources.NEWEST)
+@pytest.mark.parametrize("successor", ["same model", "other model"])
+def test_files_that_a_killed_gateway_left_in_ram_are_taken_up(serve, tmp_path, successor):
+    (ram := tmp_path / "ram").mkdir()
+    top = {"ram_dir": str(ram), "models": {"tiny": {}, "other": {}}}
+    gateway, chat = serve(**top), Chat("a", size=600, model="tiny")
+    chat.turn(gateway)
+    gateway.say()
+    gateway.process.kill()
+    gateway.process.wait()
+    assert list(ram.glob("*/*.slot")) and not files(tmp_path)
+    if successor == "other model":
+        gateway = serve(**top | {"models": {"other": {}, "tiny": {}}})
+        wait_for(lambda: files(tmp_path) and not list(ram.glob("*/*.slot")))
+    else:
+        gateway = serve(**top)
+    assert chat.turn(gateway) < 100
+    assert (gateway.stop(), list(ram.iterdir())) == (0, [])
+
+
+def test_status_says_when_the_days_writes_run_low(serve, tmp_path):
+    Ledger(tmp_path / "state/llama-gateway").add(75 * GIB, time.time())
+    gateway = serve()
+    said = run_command(tmp_path, "status", "--url", gateway.url).stdout
+    assert "75%" in said and "limits.warm_cache_writes" in said
+
+
+def test_slow_save_is_not_a_stall_and_a_clear_during_it_is_no_fault(serve, tmp_path, background):
+    disk = HeldDisk(tmp_path)
+    model = {"stall_timeout": 1, "env": disk.variables, "args": "--cache-ram 0"}
+    gateway, chats = serve(model), [Chat(name, size=6000) for name in "ab"]
+    for chat, is_cleared in zip(chats, (True, False), strict=True):
+        with disk.holding():
+            chat.turn(gateway)
+            began = wait_for(lambda: disk.is_waited_for and time.monotonic())
+            waiting = background(gateway.say)
+            if is_cleared:
+                gateway.http.post("/admin/cache/clear")
+            else:
+                wait_for(lambda: time.monotonic() > began + 4)  # noqa: B023 - called at once
+        waiting.result()
+    assert gateway.status()["restarts"] == 0
+    assert (gateway.stop(), len(files(tmp_path)), "cannot be saved" in gateway.log) == (0, 1, False)
+    assert chats[1].turn(serve(model)) < 100

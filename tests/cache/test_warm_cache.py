@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+from itertools import islice
 
 import pytest
 
@@ -14,14 +15,11 @@ from tests.support.secret_words import SecretWord, real_model
 
 SYSTEM = filler("system", 1500)
 A_TURN = 120
+URGENT = {"X-Priority": "high"}
 
 
 def unload(gateway, name="tiny"):
     assert gateway.http.post(f"/admin/models/{name}/unload").json()["state"] == "stopped"
-
-
-def saved(tmp_path):
-    return list(tmp_path.glob("state/*/warm-v2/*.json"))
 
 
 @pytest.mark.parametrize(
@@ -104,44 +102,38 @@ def test_beginning_is_read_once_even_where_prompts_part_in_mid_message(serve, pl
     assert session(serve(), "/d") < whole - 1430
 
 
-def test_every_token_that_the_engine_reads_is_counted(serve):
-    gateway, chats = serve(), [Chat(n, size=900, system=f"{SYSTEM} {n} more") for n in range(3)]
-    before = gateway.metric("llamacpp:prompt_tokens_total")
-    read = sum(chat.turn(gateway, 700) for _ in range(3) for chat in chats)
-
-    def unexplained():
-        counted = read + gateway.metric("gateway_tokens_total", kind="prefetched")
-        return gateway.metric("llamacpp:prompt_tokens_total") - before - counted
-
-    wait_for(lambda: unexplained() == 0)
+def test_second_reading_of_a_paused_reply_is_counted(serve):
+    gateway, asked = serve({"args": "--cache-ram 6"}), "[loop]" + filler("a", 900)
+    with gateway.stream(asked, max_tokens=3000) as lines:
+        seen = list(islice(lines, 200))
+        gateway.say(headers=URGENT)
+        assert text_of(events_of([*seen, *lines])) == "tick tock " * 1500
+    assert gateway.metric("gateway_preemptions_total") == 1
+    gateway.check_counters()
 
 
 @pytest.mark.parametrize("victim", ["gateway", "engine"])
-def test_crash_costs_at_most_the_last_quarter(serve, tmp_path, victim):
-    gateway, chats = serve(), [Chat(name, size=1200) for name in "ab"]
-    for size in (0, 900, 300, 300):
+@pytest.mark.parametrize("ram_dir", ["/dev/shm", "off"])
+def test_crash_without_warning_costs_the_last_turn_and_a_quarter(serve, victim, ram_dir):
+    gateway, chats = serve(ram_dir=ram_dir), [Chat(name, size=4200) for name in "ab"]
+    pid = gateway.process.pid if victim == "gateway" else gateway.status()["pid"]
+    for size in (0, 2900, 300, 300):
         for chat in chats:
             chat.turn(gateway, size)
-
-    def covered():
-        sizes = [entry["tokens"] for entry in gateway.http.get("/admin/cache").json()["entries"]]
-        return len(sizes) == len(saved(tmp_path)) == 2 and min(sizes) > 2200
-
-    wait_for(covered)
-    os.kill(gateway.process.pid if victim == "gateway" else gateway.status()["pid"], signal.SIGKILL)
-    gateway = serve() if victim == "gateway" else gateway
-    assert max(chat.turn(gateway) for chat in chats) < 2900 / 4
+    os.kill(pid, signal.SIGKILL)
+    gateway = serve(ram_dir=ram_dir) if victim == "gateway" else gateway
+    assert max(chat.turn(gateway) for chat in chats) < 7900 / 4
 
 
-def test_small_and_urgent_requests_cause_no_saves(serve):
-    gateway, chat = serve(), Chat("a")
+def test_small_and_urgent_requests_cause_no_writes(serve):
+    gateway, chat = serve(), Chat("a", size=4000)
     chat.turn(gateway)
-    wait_for(lambda: gateway.metric("gateway_cache_bytes"))
-    written = gateway.metric("gateway_cache_written_bytes_total")
+    gateway.say()
+    written = wait_for(lambda: gateway.metric("gateway_cache_written_bytes_total"))
     for n in range(4):
-        gateway.say(filler(n, 500))
+        gateway.say(filler(n, 500), headers=URGENT if n % 2 else None)
         assert chat.turn(gateway) < A_TURN
-    assert gateway.metric("gateway_cache_written_bytes_total") == written > 0
+    assert gateway.metric("gateway_cache_written_bytes_total") == written
 
 
 def test_paused_reading_of_a_beginning_gives_way_and_goes_on(serve):

@@ -1,13 +1,16 @@
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from llama_gateway.config.flags import value_of
 from llama_gateway.config.values import GIB, MIB
 from llama_gateway.errors import ConfigError
 from llama_gateway.launch.advice import blockers, warnings
 from llama_gateway.launch.binary import inspect_binary
 from llama_gateway.launch.capabilities import Capabilities
+from llama_gateway.launch.hardware import RamDir
 from tests.support import resources
 from tests.support.facts import QWEN_35B, binary, machine, plan_of, shaped, tiny_profile
 from tests.support.resources import NEWEST, WITHOUT_FIT, WITHOUT_MTP
@@ -283,3 +286,16 @@ def test_build_with_no_avx_matters_only_with_weights_in_ram():
 
     assert "uses no AVX" in said(machine(), lacks_avx=True)
     assert "AVX" not in said(machine()) + said(machine(48), lacks_avx=True)
+
+
+@pytest.mark.only_on(NEWEST)
+@pytest.mark.parametrize(
+    ("keys", "tmpfs_mib", "engines_share"),
+    [({}, 100, "0"), ({}, 64, "100"), ({}, None, "100"), ({"warm_cache": False}, 100, "100")],
+)
+def test_gateway_keeps_the_ram_cache_only_in_a_tmpfs_that_holds_it(keys, tmpfs_mib, engines_share):
+    hardware = machine(ram_dir=tmpfs_mib and RamDir(Path("/dev/shm"), tmpfs_mib * MIB))
+    plan = plan_of({"args": "--cache-ram 100", **keys}, build=NEWEST, hardware=hardware)
+    assert (value_of(plan.flags, "--cache-ram"), plan.cache_bytes) == (engines_share, 100 * MIB)
+    assert bool(plan.ram_dir) == (engines_share == "0")
+    assert any("shm_size" in note for note in plan.notes) == (tmpfs_mib == 64)

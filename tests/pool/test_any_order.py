@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from llama_gateway.cache.claim import Outcome
+from llama_gateway.cache.reading import Outcome
 from llama_gateway.dialects.base import Form
 from llama_gateway.errors import EngineFault, Unavailable
 from llama_gateway.pipeline.attempts import Job, Paused, run_job

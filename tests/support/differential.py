@@ -14,10 +14,13 @@ SET_UPS = {
 
 
 def read_for(server, requests):
-    before = workloads.tokens_read(server)
+    """By the engine's counter. How far a prefill gets after Esc is a race, so it counts whole."""
+    total, before = 0, workloads.tokens_read(server)
     for request in requests:
-        request.send(server)
-    return workloads.tokens_read(server) - before
+        answer, after = request.send(server), workloads.tokens_read(server)
+        whole = answer["total"] - answer["cache"] if request.leaves == "prefill" else 0
+        total, before = total + max(after - before, whole), after
+    return total
 
 
 def read_by_bare_engine(folder, requests, model, args, set_up):

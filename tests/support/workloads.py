@@ -37,14 +37,15 @@ class Request(NamedTuple):
         return self.leaves and any(p["processed"] > p["cache"] for p in progress)
 
     def send(self, server):
-        """To a real server. Gives the timings of a reply that was waited for."""
+        """To a real server. Gives a whole reply's timings, or a left one's first progress."""
         if not self.leaves:
             reply = server.chat(**self.body)
             assert reply["choices"][0]["message"]["content"] == self.answer
             return reply["timings"]
         with server.stream(**self.body, return_progress=True, timings_per_token=True) as lines:
+            first = events_of([next(line for line in lines if line.startswith("data"))])
             assert any(self.is_left_after(events_of([line])) for line in lines)
-        return None
+        return first[0]["prompt_progress"]
 
 
 class Ideal:

@@ -1,66 +1,25 @@
-"""One request's use of a slot: it carries out the placement, and notes what the request leaves."""
+"""One request's use of a slot: it carries out the steps that `placement.py` returns."""
 
-import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import orjson
-
-from llama_gateway.cache import checkpoints, placement, retention
-from llama_gateway.cache.disk_folder import DiskFolder
-from llama_gateway.cache.engine_ram import EngineRam
-from llama_gateway.cache.file_stores import DiskFiles, FileStore
+from llama_gateway.cache import placement
+from llama_gateway.cache.engine_cache import EngineCache
 from llama_gateway.cache.files import StoredState
 from llama_gateway.cache.placement import AskEngine, Erase, Holdings, Load, Park, Run, Save, Step
-from llama_gateway.cache.prefixes import Point, Prompt
-from llama_gateway.cache.ram_files import RamFiles
-from llama_gateway.cache.saver import Saver
-from llama_gateway.cache.slots import Slots
+from llama_gateway.cache.prefixes import Prompt
+from llama_gateway.cache.reading import Outcome, Reading
 from llama_gateway.cache.states import START, LiveState, Match, State, best, match, matches
 from llama_gateway.cache.stops import Stop, choose_prefixes, find_stops
 from llama_gateway.config.flags import number_of
 from llama_gateway.dialects.base import Form
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import ApiError
-from llama_gateway.launch.memory import DEFAULT_UBATCH
 from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.tasks import surviving
 
 _DEFAULT_BATCH = 2048
-_REPLY_ENDING_CHARACTERS = 64
-
-
-@dataclass(frozen=True)
-class EngineCache:
-    """The parts of the cache that belong to one running engine."""
-
-    slots: Slots
-    engine_ram: EngineRam
-    ram: RamFiles | None
-    disk: DiskFiles
-    disk_folder: DiskFolder
-    saver: Saver
-
-    @property
-    def ram_files(self) -> list[StoredState]:
-        return list(self.ram.states) if self.ram else []
-
-    def store_of(self, file: StoredState) -> FileStore:
-        return self.ram if self.ram and file.path.parent != self.disk_folder.path else self.disk
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """How far a request got."""
-
-    progress: Json | None
-    """Of the prefill, as the engine last told it."""
-    generated: int
-    awaits_tool: bool = False
-    is_paused: bool = False
-    text: str = ""
-    """The end of what was written."""
 
 
 class SlotClaim:
@@ -79,12 +38,10 @@ class SlotClaim:
         """The tokens from a file that the engine alone would not have had."""
         self._cache, self._slots, self._shaped = cache, cache.slots, shaped
         self._is_urgent = is_urgent
-        self._prompt = cache.slots.prompt_of(shaped)
-        self._has_adapter = "lora" in shaped.options
-        self._clearing = cache.disk_folder.last_clearing()
+        self._reading = Reading(cache, shaped)
+        self._prompt, self._has_adapter = self._reading.prompt, self._reading.has_adapter
         self._lock = AsyncExitStack()
         self._slot: int | None = None
-        self._start: Match[State] | None = None
         self._asks_engine = self._is_unplaced = self._has_checked_start = False
         self._wants_any_slots = False
         self._saved: set[LiveState] = set()
@@ -110,7 +67,7 @@ class SlotClaim:
     async def begun(self) -> None:
         """Notes that the engine is at work on the request, and lets others move states again."""
         if self._asks_engine:
-            engine_ram, start = self._cache.engine_ram, self._start
+            engine_ram, start = self._cache.engine_ram, self._reading.start
             fetched = [entry for entry in engine_ram.states if start and entry is start.state]
             self._slot = await engine_ram.find_chosen_slot()
             self._asks_engine = False
@@ -121,7 +78,11 @@ class SlotClaim:
 
     async def better_file(self, progress: Json | None) -> StoredState | None:
         """Returns a file to start again from, if the engine has reused far less than expected."""
-        start, was_checked, self._has_checked_start = self._start, self._has_checked_start, True
+        start, was_checked, self._has_checked_start = (
+            self._reading.start,
+            self._has_checked_start,
+            True,
+        )
         if was_checked or not progress or not start or self._is_unplaced:
             return None
         if isinstance(file := start.state, StoredState):
@@ -142,7 +103,7 @@ class SlotClaim:
         await self._acquire()
         is_loaded = await self._load(file, self._slot)
         self._slots.held[self._slot] = None
-        self._start = match(self._prompt, file) if is_loaded else None
+        self._reading.start = match(self._prompt, file) if is_loaded else None
 
     async def reached(self, stop: Stop, progress: Json, *, is_sound: bool) -> None:
         """Notes that the slot has read up to a stop, and saves it if it is a beginning."""
@@ -151,11 +112,13 @@ class SlotClaim:
         await self._acquire()
         self._has_checked_start = True
         if not is_sound:
-            self._start = None
+            self._reading.start = None
             await slots.erase(slot)
             return
-        state = self._state(stop.end, self._points(stop.end, progress), stop.end.tokens)
-        self._start = Match(state, stop.end.offset, stop.end)
+        state = self._reading.state(
+            stop.end, self._reading.points(stop.end, progress), stop.end.tokens
+        )
+        self._reading.start = Match(state, stop.end.offset, stop.end)
         if stop.is_saved and not slots.is_urgent_waiting:
             slots.held[slot] = beginning = replace(
                 state, is_beginning=True, is_continued=stop.is_shared
@@ -171,7 +134,8 @@ class SlotClaim:
         slots.unplaced -= self._is_unplaced
         state = None
         with surviving("Noting a slot's state"):
-            state = None if self._slot is None else self._state_left(outcome)
+            if self._slot is not None:
+                state = self._reading.state_left(outcome, has_own_slot=not self._is_unplaced)
         slots.release(self._slot, state)
         await self._lock.aclose()
 
@@ -237,7 +201,7 @@ class SlotClaim:
                 case Run(slot, start):
                     self._run_in(emptied if slot is None else slot, start)
                 case AskEngine(start):
-                    self._start, self._asks_engine = start, not self._wants_any_slots
+                    self._reading.start, self._asks_engine = start, not self._wants_any_slots
         if self._wants_any_slots:
             self._forget_free_slots()
             slots.unplaced += 1
@@ -275,7 +239,7 @@ class SlotClaim:
         return True
 
     def _run_in(self, slot: int, start: Match[State] | None) -> None:
-        self._slot, self._start = slot, start
+        self._slot, self._reading.start = slot, start
         self.found_tokens = start.shared_tokens if start else 0
         self._cache.engine_ram.note_start(slot, was_named=True)
         self._slots.take(slot)
@@ -293,7 +257,7 @@ class SlotClaim:
         return self._slots.plan.needs_checkpoints and not is_emptied
 
     async def _find_stops(self, next_edit: Callable[[], int | None]) -> None:
-        cache, slots, prompt, start = self._cache, self._slots, self._prompt, self._start
+        cache, slots, prompt, start = self._cache, self._slots, self._prompt, self._reading.start
         if start and start.is_whole and start.shared > prompt.opening:  # An ordinary next turn.
             return
         states: list[State] = [*filter(None, slots.held), *cache.engine_ram.states, *slots.recent]
@@ -312,79 +276,3 @@ class SlotClaim:
         if prefixes:
             resume = start.resume if start else START
             self.stops = await find_stops(slots.client, self._shaped, prompt, prefixes, resume)
-
-    def _points(
-        self, end: Point, progress: Json, questions: tuple[int, ...] = ()
-    ) -> tuple[Point, ...]:
-        """Returns the checkpoints that the slot has once it has read up to `end`."""
-        kept = checkpoints.inherited(self._prompt, self._start, progress["cache"])
-        ubatch = number_of(self._slots.plan.flags, "--ubatch-size", DEFAULT_UBATCH)
-        starts = [self._prompt.point(offset, 0) for offset in questions]
-        return checkpoints.after_reading(kept, end, progress["cache"], ubatch, starts)
-
-    def _state(self, end: Point, points: tuple[Point, ...], tokens: int) -> LiveState:
-        slots = self._slots
-        outline = replace(self._prompt.outline(end.tokens, end.offset), end=end)
-        return LiveState(
-            outline=outline,
-            points=points if slots.plan.needs_checkpoints else None,
-            tokens=tokens,
-            size=slots.size_of(tokens, len(points) if slots.plan.needs_checkpoints else 0),
-            used=time.time(),
-            is_continued=self._shaped.turns > 1,
-            clearing=self._clearing,
-        )
-
-    def _state_left(self, outcome: Outcome) -> LiveState | None:
-        prompt, shaped, start, progress = self._prompt, self._shaped, self._start, outcome.progress
-        if self._has_adapter:
-            unmatched = Prompt(b"\1").outline(0)
-            return replace(self._state(START, (), 0), outline=unmatched, has_adapter=True)
-        if not progress:
-            return self._state_if_unread()
-        total, end = progress["total"], prompt.point(len(prompt.data), progress["total"])
-        is_read = progress["processed"] == total or outcome.generated > 0
-        generated = 0 if self._is_unplaced else outcome.generated
-        tokens = total + generated if is_read else progress["processed"]
-        questions: tuple[int | None, ...] = ()
-        if self._slots.plan.binary.can.files_keep_checkpoints:
-            questions = (prompt.last_question, None if progress["cache"] else prompt.first_question)
-        points = self._points(end, progress, tuple(filter(None, questions)))
-        state = self._state(end, tuple(p for p in points if p.tokens <= tokens), tokens)
-        state.shaped = shaped if self._cache.disk.is_open else None
-        state.awaits_tool, state.is_paused = outcome.awaits_tool, outcome.is_paused
-        state.reply_ending = orjson.dumps(outcome.text.strip()[-_REPLY_ENDING_CHARACTERS:])[1:-1]
-        if shaped.form is not Form.CHAT:  # It has no turns to count.
-            state.is_continued = bool(start and start.is_whole)
-        if start and progress["cache"] >= start.state.tokens - 1:
-            self._cache.engine_ram.forget(start.state)
-        self._touch_earlier_files(state)
-        earlier: list[State] = [*self._cache.ram_files, *self._cache.engine_ram.states]
-        for found in matches(prompt, earlier) if is_read else ():
-            found.state.is_left_behind |= retention.is_left_behind(prompt, found)
-        return state
-
-    def _state_if_unread(self) -> LiveState | None:
-        """Returns what the slot holds whether or not the engine has begun on the request."""
-        if not (start := self._start) or not start.resume.tokens:
-            return None
-        state = (
-            start.state if isinstance(start.state, LiveState) else LiveState(**start.state.facts())
-        )
-        if start.is_whole:
-            return state
-        points = state.points and tuple(
-            checkpoints.inherited(self._prompt, start, start.resume.tokens)
-        )
-        outline = self._prompt.outline(start.shared_tokens, start.shared)
-        tokens = start.resume.tokens
-        return replace(
-            state, outline=outline, points=points, tokens=tokens, reply_ending=b"", shaped=None
-        )
-
-    def _touch_earlier_files(self, state: LiveState) -> None:
-        """Keeps the files that a conversation has outgrown from ageing, once a minute."""
-        if self._start and self._start.state.used // 60 != state.used // 60:
-            for found in matches(self._prompt, self._cache.disk.states):
-                if found.is_whole:
-                    found.state.touch(state.used)

@@ -143,7 +143,9 @@ def _place_with_files(request: Request, holdings: Holdings) -> list[Step]:
         slot = _least_needed_slot(request, holdings)
     here = held.get(slot)
     file = best_file(prompt, holdings, _tokens(here))
-    is_at_risk = here and (file or _would_lose(prompt, here) or _is_thinned_next(here.state, holdings))
+    is_at_risk = here and (
+        file or _would_lose(prompt, here) or _is_thinned_next(here.state, holdings)
+    )
     if here and is_at_risk and holdings.is_worth_saving(here.state):
         return [Save(slot, file.state if file else None)]
     others = [other for other, state in holdings.slots.items() if state and other != slot]

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from llama_gateway.cache import leftovers, retention, version_1
-from llama_gateway.cache.claim import EngineCache, Outcome, SlotClaim
+from llama_gateway.cache.claim import SlotClaim
 from llama_gateway.cache.disk_folder import DiskFolder
+from llama_gateway.cache.engine_cache import EngineCache
 from llama_gateway.cache.engine_ram import EngineRam
 from llama_gateway.cache.file_stores import DiskFiles, FileContext
 from llama_gateway.cache.keys import state_key
 from llama_gateway.cache.ram_files import RamFiles
 from llama_gateway.cache.ram_folder import RamFolder
+from llama_gateway.cache.reading import Outcome
 from llama_gateway.cache.saver import Saver
 from llama_gateway.cache.slots import Slots
 from llama_gateway.cache.states import matches
@@ -32,7 +34,7 @@ from llama_gateway.tasks import Background, helper, surviving
 from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.telemetry.records import CacheReason, Phase, RequestRecord
 
-# systemd and the Compose file give the gateway 90 s to stop, of which requests may take 30.
+# For saving at a stop. After the requests have ended, systemd and Compose allow a minute more.
 STOPPING_SECONDS = 45
 # The speed of a shorter prefill is mostly overhead.
 _FEWEST_TIMED_TOKENS = 128
@@ -70,10 +72,13 @@ class SharedCache:
             with suppress(OSError):
                 await self._host.offload(work)
 
-    async def close(self, *, save: bool) -> None:
-        """Leaves nothing in RAM, once every engine has stopped."""
+    async def close(self, *, save: bool, seconds_spent: float) -> None:
+        """Leaves nothing in RAM, once every engine has stopped, which took `seconds_spent`.
+
+        What does not reach the disk in time stays in RAM for the next start.
+        """
         with suppress(TimeoutError):
-            async with asyncio.timeout(STOPPING_SECONDS):
+            async with asyncio.timeout(max(STOPPING_SECONDS - seconds_spent, 1)):
                 await (self.sweep() if save else self._host.offload(self._discard))
 
     def _discard(self) -> None:

@@ -7,7 +7,8 @@ reliably only then, and only a stream shows progress.
 import asyncio
 from dataclasses import replace
 
-from llama_gateway.cache.claim import Outcome, SlotClaim
+from llama_gateway.cache.claim import SlotClaim
+from llama_gateway.cache.reading import Outcome
 from llama_gateway.cache.stops import Stop
 from llama_gateway.dialects.base import Dialect, Form
 from llama_gateway.dialects.wire import Json

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llama_gateway.cache.claim import Outcome
+from llama_gateway.cache.reading import Outcome
 from llama_gateway.dialects.base import Dialect, Form
 from llama_gateway.dialects.custom_calls import CustomCalls
 from llama_gateway.dialects.wire import Json

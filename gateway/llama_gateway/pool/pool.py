@@ -20,7 +20,7 @@ from llama_gateway.pool.model import Model
 from llama_gateway.pool.registry import Registry
 from llama_gateway.pool.sizing import Sizer
 from llama_gateway.scheduling.queue import BACKGROUND, PRIORITIES
-from llama_gateway.tasks import Background
+from llama_gateway.tasks import Background, now
 from llama_gateway.telemetry.journal import Journal
 from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.telemetry.recorder import Recorder
@@ -153,8 +153,9 @@ class Pool:
             for lease in list(model.leases):
                 lease.end_wait(stopping())
             model.supervisor.stop(save=save)
+        began = now()
         await asyncio.gather(*(model.supervisor.next_stop() for model in self.models))
-        await self.cache.close(save=save)
+        await self.cache.close(save=save, seconds_spent=now() - began)
 
     def _configure(self) -> None:
         for name, keys in self.settings.models.items():

@@ -1,0 +1,120 @@
+"""Works out what a slot holds after it has read a request, wholly or in part."""
+
+import time
+from dataclasses import dataclass, replace
+
+import orjson
+
+from llama_gateway.cache import checkpoints, retention
+from llama_gateway.cache.engine_cache import EngineCache
+from llama_gateway.cache.prefixes import Point, Prompt
+from llama_gateway.cache.states import START, LiveState, Match, State, matches
+from llama_gateway.config.flags import number_of
+from llama_gateway.dialects.base import Form
+from llama_gateway.dialects.wire import Json
+from llama_gateway.launch.memory import DEFAULT_UBATCH
+from llama_gateway.shaping.shaped import Shaped
+
+_REPLY_ENDING_CHARACTERS = 64
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How far a request got."""
+
+    progress: Json | None
+    """Of the prefill, as the engine last told it."""
+    generated: int
+    awaits_tool: bool = False
+    is_paused: bool = False
+    text: str = ""
+    """The end of what was written."""
+
+
+class Reading:
+    """One request's prompt, and the state from which the engine is expected to read it on."""
+
+    def __init__(self, cache: EngineCache, shaped: Shaped) -> None:
+        self.prompt = cache.slots.prompt_of(shaped)
+        self.start: Match[State] | None = None
+        self.has_adapter = "lora" in shaped.options
+        self._cache, self._slots, self._shaped = cache, cache.slots, shaped
+        self._clearing = cache.disk_folder.last_clearing()
+
+    def points(
+        self, end: Point, progress: Json, questions: tuple[int, ...] = ()
+    ) -> tuple[Point, ...]:
+        """Returns the checkpoints that the slot has once it has read up to `end`."""
+        kept = checkpoints.inherited(self.prompt, self.start, progress["cache"])
+        ubatch = number_of(self._slots.plan.flags, "--ubatch-size", DEFAULT_UBATCH)
+        starts = [self.prompt.point(offset, 0) for offset in questions]
+        return checkpoints.after_reading(kept, end, progress["cache"], ubatch, starts)
+
+    def state(self, end: Point, points: tuple[Point, ...], tokens: int) -> LiveState:
+        """Returns the state of a slot that has read up to `end`, and holds so many tokens."""
+        slots = self._slots
+        outline = replace(self.prompt.outline(end.tokens, end.offset), end=end)
+        return LiveState(
+            outline=outline,
+            points=points if slots.plan.needs_checkpoints else None,
+            tokens=tokens,
+            size=slots.size_of(tokens, len(points) if slots.plan.needs_checkpoints else 0),
+            used=time.time(),
+            is_continued=self._shaped.turns > 1,
+            clearing=self._clearing,
+        )
+
+    def state_left(self, outcome: Outcome, *, has_own_slot: bool) -> LiveState | None:
+        """Returns what the slot holds after the request, and notes what that has outdated."""
+        prompt, shaped, start, progress = self.prompt, self._shaped, self.start, outcome.progress
+        if self.has_adapter:
+            unmatched = Prompt(b"\1").outline(0)
+            return replace(self.state(START, (), 0), outline=unmatched, has_adapter=True)
+        if not progress:
+            return self._state_if_unread()
+        total, end = progress["total"], prompt.point(len(prompt.data), progress["total"])
+        is_read = progress["processed"] == total or outcome.generated > 0
+        generated = outcome.generated if has_own_slot else 0
+        tokens = total + generated if is_read else progress["processed"]
+        questions: tuple[int | None, ...] = ()
+        if self._slots.plan.binary.can.files_keep_checkpoints:
+            questions = (prompt.last_question, None if progress["cache"] else prompt.first_question)
+        points = self.points(end, progress, tuple(filter(None, questions)))
+        state = self.state(end, tuple(p for p in points if p.tokens <= tokens), tokens)
+        state.shaped = shaped if self._cache.disk.is_open else None
+        state.awaits_tool, state.is_paused = outcome.awaits_tool, outcome.is_paused
+        state.reply_ending = orjson.dumps(outcome.text.strip()[-_REPLY_ENDING_CHARACTERS:])[1:-1]
+        if shaped.form is not Form.CHAT:  # It has no turns to count.
+            state.is_continued = bool(start and start.is_whole)
+        if start and progress["cache"] >= start.state.tokens - 1:
+            self._cache.engine_ram.forget(start.state)
+        self._touch_earlier_files(state)
+        earlier: list[State] = [*self._cache.ram_files, *self._cache.engine_ram.states]
+        for found in matches(prompt, earlier) if is_read else ():
+            found.state.is_left_behind |= retention.is_left_behind(prompt, found)
+        return state
+
+    def _state_if_unread(self) -> LiveState | None:
+        """Returns what the slot holds whether or not the engine has begun on the request."""
+        if not (start := self.start) or not start.resume.tokens:
+            return None
+        state = (
+            start.state if isinstance(start.state, LiveState) else LiveState(**start.state.facts())
+        )
+        if start.is_whole:
+            return state
+        points = state.points and tuple(
+            checkpoints.inherited(self.prompt, start, start.resume.tokens)
+        )
+        outline = self.prompt.outline(start.shared_tokens, start.shared)
+        tokens = start.resume.tokens
+        return replace(
+            state, outline=outline, points=points, tokens=tokens, reply_ending=b"", shaped=None
+        )
+
+    def _touch_earlier_files(self, state: LiveState) -> None:
+        """Keeps the files that a conversation has outgrown from ageing, once a minute."""
+        if self.start and self.start.state.used // 60 != state.used // 60:
+            for found in matches(self.prompt, self._cache.disk.states):
+                if found.is_whole:
+                    found.state.touch(state.used)
