@@ -20,10 +20,10 @@ from tests.support.running import BareEngine, Gateway, config_of
 
 SCALE, CONTEXT, CACHE_RAM_MIB = 44, 131072, 8192
 CONTENDERS = {
-    "bare engine": None,
     "gateway": {},
-    "gateway without a tmpfs": {"ram_dir": "off"},
+    "bare engine": None,
 }
+ONLY_SIMULATED = {"gateway without a tmpfs": {"ram_dir": "off"}}
 
 
 def replay(steps, start):
@@ -50,10 +50,10 @@ def replay(steps, start):
 def real_day(folder, steps, top):
     model, ram = resources.sized_model("scaled"), f"--cache-ram {CACHE_RAM_MIB // SCALE}"
     if top is None:
-        flags = f"-m {model} -c {CONTEXT} -np 1 -t 2 -sps 0 --metrics {ram} --spec-type draft-mtp"
+        flags = f"-m {model} -c {CONTEXT} -np 1 -t 1 -sps 0 --metrics {ram} --spec-type draft-mtp"
         return replay(steps, partial(BareEngine, folder, *flags.split(), "--spec-draft-n-max", 2))
     limits = {"warm_cache": 64 * GIB // SCALE, "warm_cache_writes": 100 * GIB // SCALE}
-    keys = {"model": model, "context": CONTEXT, "args": f"-t 2 {ram}"}
+    keys = {"model": model, "context": CONTEXT, "args": ram}
     totals = replay(steps, lambda: Gateway(folder, config_of(keys, limits=limits, **top)).ready())
     totals["written"] = SCALE * Ledger(folder / "state/llama-gateway").last_day(time.time())
     return totals
@@ -70,9 +70,9 @@ def simulated_day(folder, steps, top):
 
 def main(words):
     run_day = simulated_day if "simulated" in words else real_day
-    rows = []
+    contenders, rows = CONTENDERS | (ONLY_SIMULATED if "simulated" in words else {}), []
     for seed in [int(word) for word in words if word.isdigit()] or [1]:
-        for name, top in CONTENDERS.items():
+        for name, top in contenders.items():
             with tempfile.TemporaryDirectory() as folder:
                 totals = run_day(Path(folder), workloads.day(seed), top)
             figures = {

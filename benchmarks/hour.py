@@ -1,6 +1,7 @@
-"""A person's hour through the gateway and on the bare engine. Run: make bench-hour [ARGS=SEEDS]
+"""A person's hour through the gateway and on the bare engine. Run: make bench-hour [ARGS=...]
 
 Each figure is the tokens that the engine read through the gateway, over those that it read alone.
+The arguments are the number of seeds, and then any names from `SET_UPS`.
 """
 
 import statistics
@@ -19,10 +20,10 @@ def ratio(seed, set_up):
         return read_through_gateway(*hour) / read_by_bare_engine(*hour)
 
 
-def main(seeds):
+def main(seeds, *set_ups):
     rows = []
-    for set_up in SET_UPS:
-        ratios = {seed: ratio(seed, set_up) for seed in range(seeds)}
+    for set_up in set_ups or SET_UPS:
+        ratios = {seed: ratio(seed, set_up) for seed in range(int(seeds))}
         worst, mean = max(ratios, key=ratios.get), statistics.mean(ratios.values())
         rows.append(
             {"": set_up, "mean": f"{mean:.3f}", "worst": f"{ratios[worst]:.3f}", "its seed": worst}
@@ -32,4 +33,4 @@ def main(seeds):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 20)
+    main(*sys.argv[1:] or [20])

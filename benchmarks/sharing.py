@@ -10,6 +10,7 @@ from pathlib import Path
 from llama_gateway.catalog.fallback import fetch_fallback
 from tests.support import resources
 from tests.support.running import BareEngine, Gateway, config_of, events_of, text_of, user
+from tests.support.samples import NO_THINKING
 
 URGENT = {"X-Priority": "high"}
 GREEDY = {"temperature": 0, "presence_penalty": 0}
@@ -93,62 +94,60 @@ def resume(folder):
         print(f"resumed text is identical, SmolLM2: {resumed_alike(gateway, cases)}")
 
 
-def next_turn(server, history, fields):
+def next_turn(server, history):
     """Seconds to the first token of one more turn, and the share of the prompt that was reused."""
-    history += user("Go on." if history else "A long file. " * 1540)
+    history += user("Go on." if history else "A long file. " * 385)
     began = time.perf_counter()
-    with server.stream(messages=history, **fields) as lines:
+    with server.stream(messages=history, **NO_THINKING) as lines:
         first = next(line for line in lines if line.startswith("data"))
         waited = time.perf_counter() - began
         events = events_of([first, *lines])
     thought, answer = said(events)
     history.append({"role": "assistant", "content": answer, "reasoning_content": thought})
     cached, read = (events[-1]["timings"][key] for key in ("cache_n", "prompt_n"))
-    return waited, f"{waited:.2f} s, {cached / (cached + read):.1%} of {cached + read} reused"
+    return f"{waited:.2f} s, {cached / (cached + read):.1%} of {cached + read} reused"
 
 
-def pause(folder):
-    """An urgent check while a 20,000-token chat, with a state of real size, is being answered."""
-    model, long = resources.sized_model("full"), "[loop]" + "A long file. " * 1540
-    for ram_dir in ("/dev/shm", "off"):
-        config = config_of({"model": model, "args": TWO_THREADS}, ram_dir=ram_dir)
-        with (
-            Gateway(folder / Path(ram_dir).name, config).ready() as gateway,
-            gateway.stream(long, max_tokens=400) as lines,
-        ):
-            list(islice((line for line in lines if "tick" in line), 10))
-            began = time.perf_counter()
-            gateway.chat(max_tokens=8, headers=URGENT)
-            waited = time.perf_counter() - began
-            assert events_of(lines)[-1]["timings"]["predicted_n"] == 400
-            row = gateway.http.get("/admin/requests?order=slowest").json()["requests"][0]
-            assert gateway.metric("gateway_preemptions_total") == 1
-        print(f"pause, ram_dir {ram_dir}: the check takes {waited:.2f} s;", row["phases"])
+def check_during_a_reply(gateway, history):
+    """Seconds for an urgent check that pauses this chat's reply, and for that reply's restore."""
+    with gateway.stream(messages=[*history, *user("[loop]")], max_tokens=60) as lines:
+        list(islice(lines, 10))
+        began = time.perf_counter()
+        gateway.chat(max_tokens=8, headers=URGENT)
+        waited = time.perf_counter() - began
+        assert events_of(lines)[-1]["timings"]["predicted_n"] == 60
+    assert gateway.metric("gateway_preemptions_total") == 1
+    paused, check = gateway.http.get("/admin/requests").json()["requests"][:2]
+    saving, restoring = (row["phases"]["restoring"] for row in (check, paused))
+    return f"{waited:.2f} s, of which {saving:.2f} s saving; {restoring:.2f} s to go on"
 
 
 def warm(folder):
-    model = resources.sized_model("full")
+    """With states of the 35B's size. That model reads slowly, so this takes some minutes."""
+    model, history = resources.sized_model("full"), []
     flags = ["-m", model, "-c", 32768, "-np", 1, *TWO_THREADS.split()]
     flags += ["--spec-type", "draft-mtp", "--spec-draft-n-max", 2]
     config = config_of(models={"tiny": {"model": model, "args": TWO_THREADS}, "other": {}})
-    for thinking in (False, True):
-        history, fields = [], {"chat_template_kwargs": {"enable_thinking": thinking}}
-        with Gateway(folder / str(thinking), config).ready() as gateway:
-            next_turn(gateway, history, fields)
-        with BareEngine(folder, *flags) as bare:
-            results = {"bare engine, restarted": next_turn(bare, list(history), fields)}
-        with Gateway(folder / str(thinking), config).ready() as gateway:
-            results["gateway, restarted"] = next_turn(gateway, history, fields)
-            gateway.say(model="other")
-            gateway.http.post("/admin/models/tiny/load")
-            results["gateway, swapped out and in"] = next_turn(gateway, history, fields)
-        slowest = max(waited for waited, _ in results.values())
-        for name, (waited, text) in results.items():
-            print(f"thinking {thinking}, {name}: {text} ({slowest / waited:.0f}x)")
+
+    def patient(server):
+        server.http.timeout = 1800
+        return server
+
+    with patient(Gateway(folder, config).ready()) as gateway:
+        next_turn(gateway, history)
+    with patient(BareEngine(folder, *flags)) as bare:
+        print("bare engine, restarted:", next_turn(bare, list(history)))
+    with Gateway(folder, config).ready() as gateway:
+        print(f"a file of {gateway.metric('gateway_cache_bytes') / 2**20:.0f} MiB")
+        print("gateway, restarted:", next_turn(gateway, history))
+        gateway.say(model="other")
+        gateway.http.post("/admin/models/tiny/load")
+        print("gateway, swapped out and in:", next_turn(gateway, history))
+        print("an urgent check during its reply:", check_during_a_reply(gateway, history))
 
 
 if __name__ == "__main__":
-    for part in (urgent, resume, pause, warm):
+    for part in (urgent, resume, warm):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as scratch:
                 part(Path(scratch))

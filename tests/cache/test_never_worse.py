@@ -40,13 +40,15 @@ def test_two_chats_that_do_not_both_fit_in_ram_read_their_new_tokens(serve, tmp_
 
 
 @pytest.mark.parametrize("warm_cache", [True, False])
-def test_esc_in_a_prefill_and_a_rewind_cost_only_what_is_new(serve, warm_cache):
-    gateway, chat = serve({"warm_cache": warm_cache, "args": "-b 256"}), Chat("a")
+@pytest.mark.parametrize("event", ["Esc in a prefill", "rewind"])
+def test_esc_or_a_rewind_after_many_turns_costs_only_what_is_new(serve, warm_cache, event):
+    gateway, chat = serve({"warm_cache": warm_cache}), Chat("a")
     for _ in range(13):
         chat.turn(gateway)
-    Request([*chat.history, *user(filler("long", 4000))], "prefill").send(gateway)
-    assert chat.turn(gateway) < A_TURN
-    del chat.history[2:]
+    if event == "rewind":
+        del chat.history[2:]
+    else:
+        Request([*chat.history, *user(filler("long", 5000))], "prefill").send(gateway)
     assert chat.turn(gateway, 30) < A_TURN
 
 

@@ -33,7 +33,10 @@ def test_each_request_reads_the_same_as_on_the_real_engine(tmp_path, seed, args)
 
     async def simulated():
         reads = []
-        async with SimulatedBareEngine(args.format(44 * 40)).running() as engine:
+        # The simulated states are the 35B's, and the tiny model's all fit in the default size.
+        async with SimulatedBareEngine(
+            f"{args.format(44 * 40)} --cache-ram 900000"
+        ).running() as engine:
             for request in requests:
                 before = engine.read
                 await engine.send(request)

@@ -22,6 +22,7 @@ from llama_gateway.dialects.base import Form
 from llama_gateway.engine.host import Host
 from llama_gateway.engine.quirks import missing_checkpoints, stale_checkpoints
 from llama_gateway.errors import ApiError, EngineLost
+from llama_gateway.launch.failures import Cause
 from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.tasks import Background, now
 
@@ -73,8 +74,9 @@ class FileStore(StateStore[StoredState]):
         try:
             with self._in_engines_folder(file.path):
                 await slots.client.restore_slot(slot, file.path.name)
-        except EngineLost:
-            await self.drop(file)  # It may be what killed the engine.
+        except EngineLost as lost:
+            if lost.reached and (await slots.instance.lost()).cause is not Cause.KILLED:
+                await self.drop(file)  # It may be what crashed the engine.
             raise
         except (ApiError, OSError):
             # In a shared context, a good file is refused too while other slots hold the cells.
@@ -112,9 +114,8 @@ class FileStore(StateStore[StoredState]):
         try:
             with self._in_engines_folder(path):
                 saved = await slots.client.save_slot(slot, path.name)
-            if (stamp := stamp_of(path))[0] < saved[
-                "n_written"
-            ]:  # It does not check its last write.
+            stamp = stamp_of(path)
+            if stamp[0] < saved["n_written"]:  # The engine does not check its last write.
                 raise OSError("the disk is full")
         except (ApiError, OSError) as error:
             if state.clearing == context.disk.last_clearing():

@@ -233,7 +233,9 @@ def _file_before_engine_ram(
 
     Asking the engine for an entry that it has dropped wastes a batch, and the file is then needed.
     """
-    is_sure = own is not None and not own.state.may_be_evicted
+    # The engine parks the slot's state before it looks, and may evict the entry for that.
+    both_bytes = sum(found.state.size for found in (own, here) if found)
+    is_sure = own and not own.state.may_be_evicted and both_bytes <= holdings.engine_ram_bytes
     file = best_file(prompt, holdings, _tokens(own if is_sure else here))
     at_least = max(_tokens(own) * (1 - retention.NEW_SHARE), _tokens(other) - MIN_DISK_TOKENS)
     return file if _tokens(file) >= at_least else None

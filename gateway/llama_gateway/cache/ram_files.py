@@ -69,7 +69,7 @@ class RamFiles(FileStore):
                     path.unlink()
         if not file:
             return None
-        for older in [older for older in self._files if retention.is_redundant(older, file)]:
+        for older in retention.redundant_files(list(self._files), file):
             await self.drop(older)
         await self._make_room(file, file.size, wanted_next, may_wait_for_disk)  # It was estimated.
         self._files[file] = asyncio.Lock()

@@ -3,11 +3,12 @@
 "Choosing the constants" in docs/performance.md gives the measurements behind the numbers.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from llama_gateway.cache.prefixes import Prompt
-from llama_gateway.cache.states import Match, State, nearest
+from llama_gateway.cache.states import Match, SomeState, State, nearest
 
 # A turn's own tags and a short reply are about this long, so a smaller gain is no gain.
 MIN_GAIN_TOKENS = 32
@@ -63,7 +64,21 @@ def _goes_on_from(state: State, older: State) -> bool:
     )
 
 
-def is_redundant(older: State, newer: State) -> bool:
+def redundant_files(files: Sequence[SomeState], newer: State) -> list[SomeState]:
+    """Returns the files that a newer state makes useless.
+
+    Of two replies to one prompt, both stay: a later turn does not show which one it goes on from.
+    """
+    ends = Counter(file.outline.end for file in files)
+    return [
+        file
+        for file in files
+        if _is_redundant(file, newer)
+        and (ends[file.outline.end] == 1 or file.outline.end == newer.outline.end)
+    ]
+
+
+def _is_redundant(older: State, newer: State) -> bool:
     """Tells whether `newer` serves every prompt that `older` does.
 
     After the engine has thinned a conversation's checkpoints, its older file still serves rewinds.
