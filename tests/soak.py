@@ -44,6 +44,7 @@ EXCUSED = ("engine_crashed", "engine_stalled")
 def config(version):
     """MTP has one slot: with two, b9222 itself mixes up the state of concurrent requests."""
     chat = {"stall_timeout": 2, "args": "--cache-ram 8", "context": 2048 + 256 * (version % 2)}
+    chat["rescue"] = True
     embedder = {"model": resources.model("encoder"), "kind": "embedding", "stall_timeout": 2}
     models = {"a": chat, "b": {**chat, "mtp": "off", "slots": 2}, "e": embedder}
     return config_of(models=models, engine=str(resources.engine_with_card()))

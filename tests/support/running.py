@@ -72,9 +72,13 @@ def run_command(folder, *words, **variables):
 
 
 def config_of(model=None, **top):
-    """A config with one model, `tiny`. One thread each, as tests run side by side."""
+    """A config with one model, `tiny`. One thread each, as tests run side by side.
+
+    The scripted loops stand in for long replies, so those two rescues are off unless asked for.
+    """
+    defaults = {"model": resources.model("mtp"), "rescue": ["dead-turn", "call-in-text"]}
     models = top.pop("models", None) or {"tiny": model or {}}
-    models = {name: {"model": resources.model("mtp"), **keys} for name, keys in models.items()}
+    models = {name: defaults | keys for name, keys in models.items()}
     for keys in models.values():
         keys["args"] = f"-t 1 {keys.get('args', '')}"
     return {"engine": str(resources.engine()), **top, "models": models}

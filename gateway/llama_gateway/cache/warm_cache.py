@@ -174,6 +174,7 @@ class WarmCache:
         cache = self._running[0]
         await self._notice_clearing(cache)
         claim, is_taken = SlotClaim(cache, shaped, is_urgent=is_urgent), False
+        is_first_run = not (record.pauses or record.rescues)
         try:
             record.enter(Phase.RESTORING)
             next_edit = partial(self._next_edit, cache.slots, shaped, session)
@@ -183,7 +184,7 @@ class WarmCache:
             yield claim
         finally:
             result = outcome() if is_taken else Outcome(None, 0)
-            if not record.pauses:
+            if is_first_run:
                 record.state_found, record.restored = claim.found_tokens, claim.restored_tokens
             await claim.leave(result)
             progress = result.progress or {}

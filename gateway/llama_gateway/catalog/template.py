@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 import time
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError
 from jinja2.sandbox import SandboxedEnvironment
+
+TAG = re.compile(r"<[|/]?\w+\|?>")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class TemplateTraits:
     assistant_opener: str = ""
     closed_thought: str = ""
     """What follows the opener when thinking is off."""
+    tags: frozenset[str] = frozenset({"<think>", "</think>", "<tool_call>"})
+    """Those that it writes. Any of them may be a special token."""
 
 
 def read_traits(source: str) -> TemplateTraits:
@@ -41,6 +46,7 @@ def read_traits(source: str) -> TemplateTraits:
         thinking_changes_history=template.history_differs("enable_thinking"),
         assistant_opener=opener,
         closed_thought=closed_thought,
+        tags=frozenset(TAG.findall(source)),
     )
 
 

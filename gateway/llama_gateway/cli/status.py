@@ -48,6 +48,8 @@ def status(
             print(f"\n{name} is waiting for {model['waiting_for']}.")
         if model["last_error"]:
             print(f"\nLast error of {name}: {model['last_error']}")
+    for repeated in report.get("repeated_calls", ()):
+        print(f"\n{repeated['message']}")
     if report.get("cache_warning"):
         print(f"\n{report['cache_warning']}")
     if report["config_error"]:

@@ -57,6 +57,7 @@ def why(
 
 def _explain(row: dict[str, Any]) -> str:
     from llama_gateway.cli.tables import duration_text
+    from llama_gateway.telemetry.records import RESCUES
 
     tokens, phases = row["tokens"], row["phases"]
     when = f"{datetime.fromtimestamp(row['time']).astimezone():%Y-%m-%d %H:%M:%S}"
@@ -77,6 +78,14 @@ def _explain(row: dict[str, Any]) -> str:
             )
     if row["cache_reason"]:
         lines.append(f"Cache: {row['cache_reason']}: {row['cache_detail']}")
+    for kind in row.get("rescues", ()):
+        outcome = " That did not help." if kind in row["failed_rescues"] else ""
+        lines.append(f"Rescue: {kind}: {RESCUES[kind]}{outcome}")
+    if repeated := row.get("repeated_call"):
+        lines.append(
+            f"The agent has called {repeated['tool']} {repeated['count']} times with the same "
+            "arguments and the same result. It may be stuck: look at its session."
+        )
     if row["error"]:
         return "\n".join(
             [*lines, f"It failed with {row['status']} {row['error']}: {row['message']}"]

@@ -4,6 +4,7 @@ import difflib
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -31,6 +32,15 @@ from llama_gateway.state import APP_NAME
 BUILT_IN_MODES = ("instruct", "thinking", "coding")
 Kind = Literal["chat", "embedding", "rerank"]
 Priority = Literal["high", "normal", "low"]
+
+
+class Rescue(StrEnum):
+    """The slips of a model that the gateway mends."""
+
+    DEAD_TURN = "dead-turn"
+    THOUGHT_LOOP = "thought-loop"
+    ANSWER_LOOP = "answer-loop"
+    CALL_IN_TEXT = "call-in-text"
 
 
 class KeyProblem(ValueError):
@@ -153,6 +163,19 @@ def _margins(value: object) -> tuple[int, ...] | Literal["auto"]:
     return margins
 
 
+def _rescues(value: object) -> frozenset[Rescue]:
+    if value is True or str(value).strip().lower() in ("true", "on", "yes", "all"):
+        return frozenset(Rescue)
+    listed = [] if v.is_off(value) else v.as_list(value)
+    if not isinstance(listed, list | tuple | frozenset):
+        raise ValueError(f"write true, false, or a list from {', '.join(Rescue)}")
+    names = [str(name).strip().lower().replace("_", "-") for name in listed]
+    for name in names:
+        if name not in list(Rescue):
+            raise ValueError(f"{name!r} is not a rescue; {nearest(name, Rescue)}")
+    return frozenset(map(Rescue, names))
+
+
 def _flags(words: list[str]) -> tuple[Flag, ...]:
     return tuple(parse_command(words)[0])
 
@@ -191,6 +214,12 @@ class ModelSettings(Section):
     stall_timeout: v.Timeout = 120
     preempt: bool = True
     warm_cache: bool = True
+    rescue: Annotated[
+        frozenset[Rescue], PlainValidator(_rescues), _json_types("boolean", "string", "array")
+    ] = Field(
+        default_factory=lambda: frozenset(Rescue),
+        description=f"true, false, or a list from {', '.join(Rescue)}",
+    )
     default_mode: str = "auto"
     modes: dict[str, Mode] = {}
     chat_template_kwargs: TemplateKwargs = {}

@@ -94,8 +94,8 @@ def sketch_of(shaped: Shaped, traits: TemplateTraits, model: str, session: str) 
     for start in range(0, len(system), step):
         marks.append(checksum := zlib.crc32(system[start : start + step].encode(), checksum))
     return Sketch.model_construct(
-        options={_name(k): _checksum(v) for k, v in shaped.rendering_options(traits).items()},
-        tools=[(_name(tool["function"]["name"]), _checksum(tool)) for tool in _tools(shaped)],
+        options={safe_name(k): _checksum(v) for k, v in shaped.rendering_options(traits).items()},
+        tools=[(safe_name(tool["function"]["name"]), _checksum(tool)) for tool in _tools(shaped)],
         system=marks,
         system_size=len(system),
         messages=[zlib.crc32(text_in(m).encode(), len(m["role"])) for m in messages],
@@ -186,6 +186,6 @@ def _checksum(value: object) -> int:
     return zlib.crc32(orjson.dumps(value))
 
 
-def _name(text: str) -> str:
+def safe_name(text: str) -> str:
     """Returns a client's name for something in a form that is safe in a log line."""
     return re.sub(r"[^!-~]", "?", text[:80])

@@ -136,10 +136,20 @@ class MessagesWriter(BlockWriter):
             "type": "message",
             "role": "assistant",
             "model": self.model,
-            "content": list(map(_content, self.blocks)),
+            "content": [_content(block) for block in self.blocks if not self._is_cut_call(block)],
             **self._stop(),
             "usage": self._usage(),
         }
+
+    def _is_cut_call(self, block: Block) -> bool:
+        """Tells whether a call broke off. Its input would be `{}`, and so look whole."""
+        if block.kind != "call" or self.finish_reason != "length":
+            return False
+        try:
+            orjson.loads(block.text)
+        except orjson.JSONDecodeError:
+            return True
+        return False
 
     def _stop(self) -> Json:
         reason = _STOP_REASONS.get(self.finish_reason or "", "end_turn")

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from enum import Enum, auto
 from typing import Any, NoReturn, Protocol
 
@@ -21,6 +21,8 @@ _GENERATION_PATHS = {
     Form.NATIVE: "/completion",
     Form.INFILL: "/infill",
 }
+THOUGHT_CONTROL = {"reasoning_control": True}
+"""A request needs this for `end_thought`. Builds without that ignore it."""
 _STREAM_FIELDS = {
     "stream": True,
     "stream_options": {"include_usage": True},
@@ -55,6 +57,8 @@ class EventStream:
         self, response: Response, activity: Activity, refuse: Callable[[int, object], NoReturn]
     ) -> None:
         self._response, self._activity, self._refuse = response, activity, refuse
+        self.id: str | None = None
+        """The engine's name for this generation, once it has begun."""
         self._parser = EventParser()
         self._waits = activity.unseen_waits
         self._error: Json | None = None
@@ -80,6 +84,7 @@ class EventStream:
                     self._error, events = event["error"], events[:index]
                     break
             if events:
+                self.id = self.id or events[0].get("id")
                 if "prompt_progress" not in events[-1]:
                     self._waits = self._activity.token_waits
                 return events
@@ -165,6 +170,13 @@ class EngineClient:
                 response = await self._open(_GENERATION_PATHS[form], request | _STREAM_FIELDS)
             with closing(response):
                 yield EventStream(response, self.activity, self._refuse)
+
+    async def end_thought(self, stream: EventStream) -> bool:
+        """Has the engine close a running generation's thought. Tells whether it could."""
+        with suppress(EngineFault, InvalidRequest):
+            action = {"id": stream.id, "action": "reasoning_end"}
+            return bool((await self._ask("/v1/chat/completions/control", action)).get("success"))
+        return False
 
     async def save_slot(self, slot: int, filename: str) -> Any:
         with self.activity.file_transfers:

@@ -11,6 +11,7 @@ import tenacity
 
 from llama_gateway.engine import proof
 from llama_gateway.engine.client import EngineClient, Health
+from llama_gateway.engine.continuations import Continuations
 from llama_gateway.engine.evidence import Evidence
 from llama_gateway.engine.host import Host
 from llama_gateway.engine.quirks.exact_match import ExactMatches
@@ -39,7 +40,7 @@ class Instance:
         self, host: Host, plan: Plan, folder: Path, owner: Owner, extra_flags: Sequence[str] = ()
     ) -> None:
         self.plan = plan
-        self.continuations: frozenset[proof.Continuation] = frozenset()
+        self.continuations = Continuations()
         self.failure: Failure | None = None
         self.exact_matches = ExactMatches(plan)
         self._host, self._owner = host, owner

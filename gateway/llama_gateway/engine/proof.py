@@ -3,13 +3,12 @@
 import base64
 import io
 import math
-from contextlib import suppress
 
 from llama_gateway.config.flags import number_of
 from llama_gateway.dialects.base import Form
-from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.client import EngineClient
-from llama_gateway.errors import EngineFault, EngineRefusal, InvalidRequest
+from llama_gateway.engine.continuations import Continuations, find_continuations
+from llama_gateway.errors import EngineRefusal, InvalidRequest
 from llama_gateway.launch.memory import DEFAULT_UBATCH
 from llama_gateway.launch.plan import Plan
 
@@ -18,11 +17,9 @@ _SHORT_ANSWER = {"n_predict": 4, "cache_prompt": False, "ignore_eos": True}
 _SCREENSHOT_SIDE = 1024
 _PIXELS_PER_TOKEN_SIDE = 32
 
-Continuation = tuple[bool, bool, bool]
-"""Whether thinking is on, and whether the reply so far has reasoning, and has content."""
 
-
-async def prove(client: EngineClient, plan: Plan) -> frozenset[Continuation]:
+async def prove(client: EngineClient, plan: Plan) -> Continuations:
+    """Makes the model do each kind of work that it is for, and returns what it can carry on."""
     sees_images = await client.sees_images()
     if plan.model.kind == "embedding":
         await client.embed({"input": "proof"})
@@ -32,8 +29,8 @@ async def prove(client: EngineClient, plan: Plan) -> frozenset[Continuation]:
         await _prove_text(client, plan)
         if plan.profile.projector and sees_images:
             await _prove_vision(client)
-        return await _find_continuations(client)
-    return frozenset()
+        return await find_continuations(client)
+    return Continuations()
 
 
 async def _prove_text(client: EngineClient, plan: Plan) -> None:
@@ -61,20 +58,3 @@ def grey_png(side: int) -> bytes:
 
     Image.new("L", (side, side), 128).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
-
-
-async def _find_continuations(client: EngineClient) -> frozenset[Continuation]:
-    """The kinds of half-written reply that this build and template can carry on."""
-    found = set()
-    question: Json = {"role": "user", "content": "question"}
-    for thinking in (False, True):
-        options = {"chat_template_kwargs": {"enable_thinking": thinking}}
-        for thought, answer in (("", "answer"), ("thought", ""), ("thought", "answer")):
-            reply = {"role": "assistant", "content": answer, "reasoning_content": thought}
-            with suppress(EngineFault, InvalidRequest):
-                start = await client.render({"messages": [question], **options})
-                prompt = await client.render({"messages": [question, reply], **options})
-                is_open = prompt.startswith(start) and prompt.endswith(answer or thought)
-                if is_open and thought in prompt:
-                    found.add((thinking, bool(thought), bool(answer)))
-    return frozenset(found)

@@ -6,8 +6,10 @@ from typing import Protocol
 
 import orjson
 
+from llama_gateway.config.values import is_off
 from llama_gateway.dialects.base import Writer
 from llama_gateway.dialects.wire import Json
+from llama_gateway.errors import InvalidRequest
 from llama_gateway.pool.admission import Arrival
 from llama_gateway.state import fingerprint
 from llama_gateway.telemetry.records import RequestRecord
@@ -72,6 +74,13 @@ class Call:
     reply: Reply
     afterwards: list[Callable[[], None]] = field(default_factory=list)
     """Work that completes the record, and that the client need not wait for."""
+
+    def wants_rescues(self) -> bool:
+        """Tells whether `X-Gateway-Rescue` leaves the model's rescues on."""
+        said = self.headers.get(b"x-gateway-rescue", b"").decode("latin-1").strip().lower()
+        if said not in ("", "on", "true") and not is_off(said):
+            raise InvalidRequest("X-Gateway-Rescue must be on or off.", param="X-Gateway-Rescue")
+        return not is_off(said)
 
     @property
     def session(self) -> str:

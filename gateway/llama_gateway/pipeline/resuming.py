@@ -1,11 +1,16 @@
 """When a chat reply can be cut and carried on, and the request that carries it on."""
 
+import re
 import time
 
+from llama_gateway.catalog.template import TAG
 from llama_gateway.config.flags import find, number_of, value_of
+from llama_gateway.dialects.wire import Json
+from llama_gateway.engine.continuations import CLOSE_THOUGHT, Kind
 from llama_gateway.engine.instance import Instance
 from llama_gateway.launch.plan import Plan
 from llama_gateway.pipeline.transcript import Transcript
+from llama_gateway.shaping.limits import BUDGET_FIELD
 from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.shaping.tools import CALL_TAG
 
@@ -19,15 +24,24 @@ _STATEFUL_FLAGS = (
     "--mirostat",
 )
 _FEWEST_TOKENS_PER_RUN = 8
+_FEWEST_TO_ANSWER = 2
+# In characters. Reading so short a thought again takes a fraction of a second.
+_SHORT_THOUGHT = 400
 
 
 class Resumer:
-    def __init__(self, shaped: Shaped, transcript: Transcript, plan: Plan) -> None:
+    """Decides whether one reply can be paused or carried on, and writes its prefill."""
+
+    def __init__(self, shaped: Shaped, transcript: Transcript, instance: Instance) -> None:
         self._transcript, self._shaped = transcript, shaped
         self._thinking, self._limit = shaped.thinking, shaped.limit
         self._prefill = shaped.prefill or {}
-        self._is_stateless = _is_stateless(shaped, plan)
-        self._inline_end = end_of_inline_thought(shaped, plan)
+        self._is_stateless = _is_stateless(shaped, instance.plan)
+        self._inline_end = end_of_inline_thought(shaped, instance.plan)
+        self._traits, self._continuations = instance.plan.profile.traits, instance.continuations
+        self._mishandles_exact_match = instance.exact_matches.applies
+        self._closed_thought: str | None = None
+        """The thought as it was sent when a dead turn was made to go on."""
         self._furthest_read: int | None = None
         """How far the prefill got before a pause; None until there has been one."""
         self._run_began = self._protected_until = 0.0
@@ -39,23 +53,49 @@ class Resumer:
         progress = self._transcript.progress or {}
         self._furthest_read = max(self._furthest_read or 0, progress.get("processed", 0))
 
-    def can_continue(self, instance: Instance) -> bool:
+    @property
+    def is_thinking(self) -> bool:
+        """Whether the model is still in its thought."""
+        transcript, text = self._transcript, "".join(self._transcript.content)
+        has_left = self._inline_end in text if self._inline_end else bool(text)
+        return not (has_left or transcript.has_tool_call or transcript.is_finished)
+
+    def can_continue(self) -> bool:
+        """Tells whether a new run would go on just as the last one would have."""
         transcript = self._transcript
         if not self._is_stateless or transcript.has_tool_call:
             return False
-        if not transcript.has_output:
+        thought, answer = self._so_far()
+        if not (transcript.reasoning or transcript.content):
             return True
-        if "tools" in self._shaped.options and CALL_TAG in "".join(self._so_far()):
+        if "tools" in self._shaped.options and CALL_TAG in thought + answer:
             return False  # As a prefill, it would be held to the grammar of a call.
-        if self._inline_end:
-            thought, answer = self._so_far()
-            # Between the two, a prefill would open the thought again.
-            if not answer and self._inline_end in "".join(transcript.content):
-                return False
-            return (True, bool(thought), bool(answer)) in instance.continuations
-        has_thought = bool(transcript.reasoning or self._prefill.get("reasoning_content"))
-        has_answer = bool(transcript.content or self._prefill.get("content"))
-        return (self._thinking, has_thought, has_answer) in instance.continuations
+        if self._inline_end and not answer and not self.is_thinking:
+            return False  # Between the two, a prefill would open the thought again.
+        return Kind(self._thinking, bool(thought), bool(answer)) in self._continuations.kinds
+
+    def can_answer(self) -> bool:
+        """Tells whether the thought so far can be closed, with tokens left for an answer."""
+        if self._limit is not None and self._limit - self._transcript.tokens < _FEWEST_TO_ANSWER:
+            return False
+        if self._thinking or self._transcript.reasoning:
+            return self._continuations.can_close_thought
+        return Kind(False, False, True) in self._continuations.kinds
+
+    def close_thought(self) -> None:
+        """From now on the prefill is the thought so far, closed, and whatever follows it."""
+        self._transcript.content.clear()  # It is blank.
+        thought = self._defused("".join(self._transcript.reasoning))
+        if self._continuations.adds_newline:
+            thought = thought.removesuffix("\n")
+        # Punctuation would merge with the closing newline into another token than the slot holds,
+        # and a recurrent model would read the whole thought again. A space keeps them apart.
+        would_merge = len(thought) > _SHORT_THOUGHT and not re.match(r"[\w\s]", thought[-1])
+        # Without a thought the prompt would be the same as before, which some builds mishandle.
+        can_be_blank = not (self._thinking and self._traits.thinking_changes_history)
+        must_differ = self._mishandles_exact_match and self._continuations.can_close_thought
+        needs_space = would_merge or must_differ or not (thought or can_be_blank)
+        self._closed_thought = thought + " " * needs_space
 
     def is_complete(self) -> bool:
         limit, transcript = self._limit, self._transcript
@@ -64,13 +104,15 @@ class Resumer:
     def may_pause(self, instance: Instance) -> bool:
         transcript, plan = self._transcript, instance.plan
         progress = transcript.progress
-        if not progress or not plan.need or self.is_complete() or not self.can_continue(instance):
+        if not progress or not plan.need or self.is_complete() or not self.can_continue():
+            return False
+        if self._spells_a_tag():
             return False
         tokens = progress["total"] + transcript.run_tokens
         if plan.need.sequence_bytes(tokens, self._shaped.turns + 2) > plan.cache_bytes:
             return False  # All of it would be read again.
         if transcript.run_tokens:
-            return self._furthest_read is None or self._has_had_its_turn()
+            return self._furthest_read is None or self._has_gained_since_pause()
         gained = self._furthest_read is None or progress["processed"] > self._furthest_read
         return (
             gained
@@ -78,8 +120,8 @@ class Resumer:
             and not instance.exact_matches.may_result(0, progress)
         )
 
-    def _has_had_its_turn(self) -> bool:
-        """After a pause it writes for as long as it took to start again, so it always gains."""
+    def _has_gained_since_pause(self) -> bool:
+        """Tells whether it has written, since its pause, for as long as it took to start again."""
         now = time.monotonic()
         self._protected_until = self._protected_until or now + (now - self._run_began)
         return (
@@ -87,28 +129,59 @@ class Resumer:
         )
 
     def continued(self, shaped: Shaped) -> Shaped:
-        """The request, with the reply so far as its prefill."""
-        if not self._transcript.has_output:
+        """Returns the request with the reply so far as its prefill."""
+        transcript, is_closed = self._transcript, self._closed_thought is not None
+        if not (transcript.reasoning or transcript.content or is_closed):
             return shaped
         thought, answer = self._so_far()
-        so_far = {"role": "assistant", "content": answer, "reasoning_content": thought}
-        history = shaped.body["messages"][: -1 if self._prefill else None]
-        left = None if self._limit is None else self._limit - self._transcript.tokens
-        return shaped.with_messages([*history, so_far]).with_options({"max_tokens": left})
+        options: Json = {"max_tokens": self._limit and self._limit - transcript.tokens}
+        if is_closed and not answer:
+            options |= {BUDGET_FIELD: None, **(CLOSE_THOUGHT if thought else {})}
+        if is_closed and not thought:
+            switches = shaped.options.get("chat_template_kwargs", {}) | {"enable_thinking": False}
+            options["chat_template_kwargs"] = switches
+        if thought or answer:
+            # A dead turn's first token may be the tag that opens a call, and must stay that.
+            answer = answer if is_closed else self._defused(answer)
+            so_far = {"content": answer, "reasoning_content": self._defused(thought)}
+            history = shaped.body["messages"][: -1 if self._prefill else None]
+            shaped = shaped.with_messages([*history, {"role": "assistant", **so_far}])
+        return shaped.with_options(options)
 
     def _so_far(self) -> tuple[str, str]:
+        """Returns the thought and the answer, with the client's own prefill."""
         thought, answer = "".join(self._transcript.reasoning), "".join(self._transcript.content)
+        has_newline = self._continuations.reports_newline
+        if self._closed_thought is not None:
+            return self._closed_thought, answer
         if self._inline_end:
             thought, _, answer = answer.partition(self._inline_end)
-            answer = answer.lstrip("\n")
-        if answer:
-            thought = thought.removesuffix("\n")  # The engine adds one when it closes the thought.
+            answer, has_newline = answer.lstrip("\n"), self._continuations.adds_newline
+        if answer and has_newline:
+            thought = thought.removesuffix("\n")
         prefill = self._prefill
         return prefill.get("reasoning_content", "") + thought, prefill.get("content", "") + answer
 
+    def _spells_a_tag(self) -> bool:
+        return any(self._defused(text) != text for text in self._so_far())
+
+    def _defused(self, text: str) -> str:
+        """Breaks up each tag that the model has spelled out of ordinary tokens.
+
+        In a prefill the engine would take it for the special token, and so end the thought there.
+        """
+
+        def defuse(found: re.Match[str]) -> str:
+            tag = found[0]
+            is_special = tag.startswith("<|") or tag in self._traits.tags
+            return f"< {tag[1:]}" if is_special and tag not in own else tag
+
+        own = self._prefill.get("reasoning_content", "") + self._prefill.get("content", "")
+        return TAG.sub(defuse, text)
+
 
 def end_of_inline_thought(shaped: Shaped, plan: Plan) -> str:
-    """The closing tag, where the engine is told to leave the thought in the answer's text."""
+    """Returns the closing tag, where the engine is told to leave the thought in the answer's text."""
     if not shaped.thinking:
         return ""
     form = shaped.options.get("reasoning_format") or value_of(plan.flags, "--reasoning-format")

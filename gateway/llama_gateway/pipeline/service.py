@@ -33,6 +33,7 @@ class Service:
 
     async def generate(self, call: Call, dialect: Dialect) -> None:
         target = self._name(call, "chat")
+        wants_rescues = call.wants_rescues()
         writer = dialect.writer(call.body.options, target.name)
         call.reply.write_with(writer, streamed=call.body.options.get("stream") is True)
         with self._admit(call, target) as lease:
@@ -42,10 +43,12 @@ class Service:
             call.afterwards.append(
                 partial(lease.model.cache.judge, call.record, shaped, call.session)
             )
+            call.afterwards.append(partial(self._pool.repeated_calls.check, call.record, shaped))
+            rescues = lease.model.keys.rescue if wants_rescues else frozenset()
             job = (
-                WholeGeneration(call, dialect, target.name, shaped, lease)
+                WholeGeneration(call, dialect, target.name, shaped, lease, rescues)
                 if WholeGeneration.is_needed(shaped, dialect)
-                else Generation(call, dialect, shaped, lease)
+                else Generation(call, dialect, shaped, lease, rescues)
             )
             await run_job(job, lease, call.record)
         await job.finish()

@@ -20,7 +20,7 @@ class Transcript:
         """Of the present run's prefill."""
         self.run_tokens = 0
         self._is_native, self._is_text = form.is_native, form is Form.TEXT
-        self._results = results
+        self._choices, self._results = choices, results
         self._totals = Totals(choices) if results > 1 else None
         self._last_finished = self._thought_tokens = 0
         self._first: Json | None = None
@@ -34,7 +34,7 @@ class Transcript:
 
     @property
     def has_output(self) -> bool:
-        return bool(self.last_piece) or self.has_tool_call or self.is_finished
+        return bool(self.last_piece or self._earlier) or self.has_tool_call or self.is_finished
 
     @property
     def ends_with_whole_token(self) -> bool:
@@ -80,7 +80,7 @@ class Transcript:
         self._latest, self.progress, self.run_tokens = {}, None, 0
 
     def accept(self, chunk: Json) -> bool:
-        """Take note of a chunk, and make it fit those before. False if it is to be dropped."""
+        """Takes note of a chunk, and makes it fit those before. Returns False to drop it."""
         self._first = self._first or chunk
         if "prompt_progress" in chunk:
             self.progress = chunk["prompt_progress"]
@@ -94,24 +94,31 @@ class Transcript:
             self._make_seamless(chunk)
         return True
 
+    def reopen(self) -> None:
+        """Notes that the engine's finish was not the reply's, since another run follows."""
+        self.begin_run()
+        self.is_finished = self.has_usage = False
+
     def drop_answer(self, *, keeps_thought: bool) -> None:
-        """It will be asked for again."""
+        """Forgets the answer and its tokens, since it will be asked for again."""
+        self._totals = self._totals and Totals(self._choices)
         self.run_tokens = self._thought_tokens - self._earlier.get("predicted_n", 0)
         self._latest = self._latest | {"predicted_n": self.run_tokens}
         self.content, self.reasoning = [], self.reasoning if keeps_thought else []
         self.last_piece = "".join(self.reasoning[-1:])
         self.is_finished = self.has_usage = False
 
-    def closing_chunks(self, ending: Json | None = None) -> list[Json]:
-        """What a chat stream lacks that was cut, or whose engine died after its last token."""
+    def finish_chunk(self, reason: str) -> Json:
+        """Returns a chat stream's finish, for where the engine's own did not come."""
+        return self._envelope() | {"choices": [{"finish_reason": reason, "index": 0, "delta": {}}]}
+
+    def usage_chunk(self) -> Json:
+        timings = self.timings
+        return self._envelope() | {"choices": [], "usage": usage_of(timings), "timings": timings}
+
+    def _envelope(self) -> Json:
         assert self._first
-        envelope = {k: v for k, v in self._first.items() if k not in ("choices", "prompt_progress")}
-        finish = {"finish_reason": "length", "index": 0, "delta": {}} | (ending or {})
-        closing = [] if self.is_finished else [envelope | {"choices": [finish]}]
-        return [
-            *closing,
-            envelope | {"choices": [], "usage": usage_of(self.timings), "timings": self.timings},
-        ]
+        return {k: v for k, v in self._first.items() if k not in ("choices", "prompt_progress")}
 
     def _read(self, chunk: Json) -> bool:
         if timings := chunk.get("timings"):

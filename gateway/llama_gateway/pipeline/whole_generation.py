@@ -3,6 +3,8 @@
 from typing import Any
 
 from llama_gateway.cache.reading import Outcome
+from llama_gateway.config.settings import Rescue
+from llama_gateway.dialects.assembly import assemble_chat
 from llama_gateway.dialects.base import Dialect, Form
 from llama_gateway.dialects.custom_calls import CustomCalls
 from llama_gateway.dialects.wire import Json
@@ -12,7 +14,8 @@ from llama_gateway.engine.quirks import exact_match
 from llama_gateway.pipeline.attempts import Job
 from llama_gateway.pipeline.budget import fit_budget
 from llama_gateway.pipeline.call import Call
-from llama_gateway.pipeline.filters import Filters
+from llama_gateway.pipeline.stages.base import Continue, ReplyContext, piece_of
+from llama_gateway.pipeline.stages.chain import Chain
 from llama_gateway.pipeline.totals import Totals, usage_of
 from llama_gateway.pool.lease import Lease
 from llama_gateway.shaping.shaped import Shaped
@@ -23,11 +26,20 @@ class WholeGeneration(Job):
     """For what the engine leaves out of a stream, such as the logprobs of tokens with no text."""
 
     def __init__(
-        self, call: Call, dialect: Dialect, name: str, shaped: Shaped, lease: Lease
+        self,
+        call: Call,
+        dialect: Dialect,
+        name: str,
+        shaped: Shaped,
+        lease: Lease,
+        rescues: frozenset[Rescue],
     ) -> None:
         self.width, self.prompt_field = shaped.results, dialect.prompt_field
         self._call, self._name, self._shaped = call, name, shaped
         self._lease = lease
+        self._rescues = rescues & {
+            Rescue.CALL_IN_TEXT
+        }  # The others must see the reply as it grows.
         self._reply: Any = None
 
     @staticmethod
@@ -41,12 +53,10 @@ class WholeGeneration(Job):
         return is_native_batch or any(map(options.get, ("logprobs", "n_probs", "response_fields")))
 
     async def attempt(self, instance: Instance) -> None:
-        shaped = await fit_budget(self._shaped, instance.client)
-        await self._run(instance, shaped)
-        if shaped.answer_format and not any(c["message"].get("tool_calls") for c in self._choices):
-            await self._run(
-                instance, shaped.with_options({**shaped.answer_format, "tool_choice": "none"})
-            )
+        shaped: Shaped | None = await fit_budget(self._shaped, instance.client)
+        while shaped:
+            await self._run(instance, shaped)
+            shaped = self._pass_through_stages(shaped)
         if custom_calls := CustomCalls.of(self._call.body.options):
             custom_calls.rewrite_reply(self._choices)
 
@@ -82,8 +92,19 @@ class WholeGeneration(Job):
             record.timings = await self._add_up(reply, instance.client)
         record.reassign(Phase.READING, Phase.WRITING, record.timings.get("predicted_ms", 0) / 1000)
         self._reply = reply
-        if filters := Filters.of(shaped):
-            self._choices[:] = map(filters.apply_to_whole, self._choices)
+
+    def _pass_through_stages(self, shaped: Shaped) -> Shaped | None:
+        """Treats the reply as a stream of a few pieces. Returns the request to send next, if any."""
+        chain = Chain(ReplyContext(shaped, self._call.record, self._rescues))
+        chunks = [{"choices": [piece]} for choice in self._choices for piece in _pieces(choice)]
+        passed = [one for chunk in chunks for one in chain.apply(chunk)]
+        if isinstance(chain.verdict, Continue):
+            return chain.verdict.request
+        for choice, mended in zip(
+            self._choices, passed and assemble_chat(passed)["choices"], strict=True
+        ):
+            choice.update(mended)
+        return None
 
     async def finish(self) -> None:
         await self._call.reply.send_json(self._reply)
@@ -113,3 +134,13 @@ class WholeGeneration(Job):
             totals.add(index, counts)
         reply["usage"] |= usage_of(totals.timings)
         return totals.timings
+
+
+def _pieces(choice: Json) -> list[Json]:
+    """Cuts a whole choice into its thought, its answer, its calls and its finish."""
+    message = choice["message"]
+    calls = [{"index": n, **call} for n, call in enumerate(message.get("tool_calls") or ())]
+    fields = message | {"tool_calls": calls}
+    order = ("reasoning_content", "content", "tool_calls")
+    pieces = [piece_of(choice, None, **{key: fields[key]}) for key in order if fields.get(key)]
+    return [*pieces, piece_of(choice, choice["finish_reason"])]

@@ -9,6 +9,7 @@ from llama_gateway.cache.warm_cache import SharedCache, Surroundings
 from llama_gateway.catalog.progress import Progress
 from llama_gateway.config.settings import Settings
 from llama_gateway.conversations.index import Conversations
+from llama_gateway.conversations.repeated_calls import RepeatedCalls
 from llama_gateway.conversations.thread_tools import ThreadTools
 from llama_gateway.engine.host import Host
 from llama_gateway.errors import Unavailable
@@ -39,6 +40,7 @@ class Pool:
         self.thread_tools = ThreadTools(settings.state_dir, host, background)
         self.recorder = Recorder(metrics, Journal(lambda: self.settings))
         self.conversations = Conversations(self.recorder.journal)
+        self.repeated_calls = RepeatedCalls()
         self.cache = SharedCache(lambda: self.settings, host, metrics, self.conversations)
         self._around = Surroundings(self.cache, host, background, metrics, self._is_urgent_waiting)
         self._dispatcher = Dispatcher(

@@ -69,6 +69,7 @@ class Monitor:
             "downloads": list(map(self._download_status, Progress.under_way())),
             "today": recorder.journal.today(),
             "journal_error": recorder.journal.problem,
+            "repeated_calls": self._pool.repeated_calls.current(),
             "cache_warning": self._pool.cache.disk.warning,
         }
 

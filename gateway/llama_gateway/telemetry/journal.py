@@ -16,6 +16,8 @@ from llama_gateway.telemetry.journal_file import JournalFile, Query, is_refusal
 
 _MOST_UNWRITTEN = 1000
 _GATHERING, _RETRY, _TIDYING = 0.2, 1, 60
+# Rows that earlier releases wrote lack these.
+_ADDED_FIELDS: Json = {"rescues": [], "failed_rescues": [], "repeated_call": None}
 _TROUBLE = (sqlite3.Error, OSError, ValueError)
 log = logging.getLogger(__name__)
 
@@ -75,7 +77,8 @@ class Journal:
         oldest = time.time() - self._settings().limits.journal_age
         distinct = {(row["id"], row["ended"]): row for row in rows if row["ended"] >= oldest}
         order = "duration" if query.slowest_first else "ended"
-        return sorted(distinct.values(), key=lambda row: -row[order])[: query.limit]
+        page = sorted(distinct.values(), key=lambda row: -row[order])[: query.limit]
+        return [_ADDED_FIELDS | row for row in page]
 
     def _count(self, row: Json) -> None:
         with self._lock:

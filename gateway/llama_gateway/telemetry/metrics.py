@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import prometheus_client as prometheus
 
+from llama_gateway.config.settings import Rescue
 from llama_gateway.telemetry.records import CacheReason, RequestRecord
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -34,6 +35,7 @@ class Metrics:
         self._tokens = counter("tokens", "Tokens by kind; prompt includes cached.", "kind")
         self._restarts = counter("engine_restarts", "Launches that followed a failure.", "reason")
         self._preemptions = counter("preemptions", "Replies paused for a more urgent request.")
+        self._rescues = counter("rescues", "Slips of the model that were mended.", "kind")
         self._cache_requests = counter(
             "cache_requests", "Requests, by what the cache did.", "reason"
         )
@@ -61,6 +63,8 @@ class Metrics:
         for reason in restart_reasons:
             self._restarts.labels(model, reason)
         self._written.labels(model)
+        for rescue in Rescue:
+            self._rescues.labels(model, rescue)
         for cache_reason in CacheReason:
             self._cache_requests.labels(model, cache_reason)
         for kind in (*RequestRecord("", "").tokens, "prefetched", "extra"):
@@ -72,6 +76,8 @@ class Metrics:
             self.speeds[model] = speed
         if record.cache_reason:
             self._cache_requests.labels(model, record.cache_reason).inc()
+        for rescue in record.rescues:
+            self._rescues.labels(model, rescue).inc()
         self._requests.labels(model, record.mode, str(record.status)).inc()
         self.token_totals[model].update(tokens)
         for kind, count in tokens.items():

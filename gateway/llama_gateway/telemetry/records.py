@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from llama_gateway.config.settings import Rescue
 from llama_gateway.dialects.errors import safe_message
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import ApiError, ContextOverflow, EngineRefusal
@@ -13,7 +14,14 @@ from llama_gateway.errors import ApiError, ContextOverflow, EngineRefusal
 CLIENT_LEFT = 499
 _LONGEST_NAME, _LONGEST_MESSAGE = 120, 500
 _SHOWN = """id route name client model mode priority status error message pauses queue_wait
-time_to_first_token duration time conversation reread cache_reason cache_detail seconds_saved"""
+time_to_first_token duration time conversation reread cache_reason cache_detail seconds_saved
+rescues failed_rescues repeated_call"""
+RESCUES = {
+    Rescue.DEAD_TURN: "The turn ended with no text and no call, so the model was made to go on.",
+    Rescue.THOUGHT_LOOP: "The thought repeated itself, so it was closed.",
+    Rescue.ANSWER_LOOP: "The answer repeated itself, so it was ended as by a token limit.",
+    Rescue.CALL_IN_TEXT: "A call that was written as text became a real call.",
+}
 
 
 class Phase(StrEnum):
@@ -77,12 +85,26 @@ class RequestRecord:
     cache_reason: CacheReason | None = None
     cache_detail: str | None = None
     seconds_saved: float = 0
+    rescues: list[Rescue] = field(default_factory=list)
+    failed_rescues: list[Rescue] = field(default_factory=list)
+    """Those of `rescues` that did not help."""
+    repeated_call: Json | None = None
+    """The tool and the count, if its history ends in the same call and result again and again."""
     time: float = field(default_factory=time.time)
     began: float = field(default_factory=lambda: time.monotonic())
     _phase_began: float = 0
 
     def adjust(self, adjustments: Mapping[str, str]) -> None:
         self.adjustments.update(adjustments)
+
+    def note_rescue(self, kind: Rescue) -> None:
+        if kind not in self.rescues:
+            self.rescues.append(kind)
+            self.adjust({kind.value: RESCUES[kind]})
+
+    def note_failed_rescue(self, kind: Rescue) -> None:
+        if kind not in self.failed_rescues:
+            self.failed_rescues.append(kind)
 
     def named(self, name: object) -> None:
         self.name = name[:_LONGEST_NAME] if isinstance(name, str) else ""
@@ -182,6 +204,9 @@ class RequestRecord:
             speed and f"{speed:.1f}tok/s",
             tokens["drafted"] and f"drafts={tokens['accepted']}/{tokens['drafted']}",
             self.pauses and f"pauses={self.pauses}",
+            self.rescues and f"rescues={','.join(self.rescues)}",
+            self.failed_rescues and f"failed_rescues={','.join(self.failed_rescues)}",
+            self.repeated_call and "repeated={tool}*{count}".format(**self.repeated_call),
             self.adjustments and f"adjusted={','.join(self.adjustments)}",
             self.conversation and f"| {self.client} {self.conversation[:4]}: {self.cache_detail}",
         ]

@@ -25,7 +25,8 @@ function showStatus(status) {
   setState(byId("health"), overallState(status));
   const ram = `${size(memory.ram - memory.ram_available)} of ${size(memory.ram)} RAM in use`;
   setText(byId("summary"), `${running} running · ${queued} queued · ${ram}`);
-  const problems = [config_error && `The config was not reloaded: ${config_error}`, journal_error];
+  const problems = [config_error && `The config was not reloaded: ${config_error}`, journal_error, status.cache_warning];
+  problems.push(...status.repeated_calls.map((repeated) => repeated.message));
   setText(byId("problem"), problems.filter(Boolean).join("\n"));
   setChildren(byId("log-model"), "option", Object.keys(models));
   showModels(models);

@@ -60,6 +60,8 @@ function ended(r) {
       prompt && `${Math.floor((100 * cached) / prompt)}% of ${count(prompt)} reused`,
       generated && `${count(generated)} written`,
       r.tokens_per_second && `${r.tokens_per_second.toFixed(1)} tok/s`,
+      ...r.rescues.map((kind) => `${r.failed_rescues.includes(kind) ? "rescue failed" : "rescued"}: ${kind}`),
+      r.repeated_call && `${r.repeated_call.tool} repeated ${r.repeated_call.count} times`,
     ]),
     parts: prompt || r.duration > 1 ? spent.map((p) => [p, r.phases[p] / r.duration, `${p} ${duration(r.phases[p])}`]) : [],
     detail: r.error ? `${r.status} ${r.error}: ${r.message}` : (r.cache_detail ?? ""),

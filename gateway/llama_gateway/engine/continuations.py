@@ -1,0 +1,70 @@
+"""Finds out how a build and a template carry on a half-written reply, by having them do it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llama_gateway.dialects.base import Form
+from llama_gateway.dialects.wire import Json
+from llama_gateway.engine.client import EngineClient
+from llama_gateway.errors import EngineFault, InvalidRequest
+
+CLOSE_THOUGHT = {"continue_final_message": "content", "add_generation_prompt": False}
+_QUESTION = {"role": "user", "content": "question"}
+_THOUGHT = "musing"  # Not "thought", which is part of a tag in Gemma 4.
+
+
+class Kind(NamedTuple):
+    """A kind of half-written reply."""
+
+    is_thinking_on: bool
+    has_thought: bool
+    has_answer: bool
+
+
+@dataclass(frozen=True)
+class Continuations:
+    kinds: frozenset[Kind] = frozenset()
+    """Those that can be carried on."""
+    can_close_thought: bool = False
+    """Whether `CLOSE_THOUGHT` turns a prefilled thought into the start of an answer."""
+    adds_newline: bool = False
+    """Whether a newline is put between a prefilled thought and its closing tag."""
+    reports_newline: bool = False
+    """Whether a finished thought comes with that newline, which must then not be sent back."""
+
+
+async def find_continuations(client: EngineClient) -> Continuations:
+    prompts = {}
+    for thinking in (False, True):
+        for thought, answer in (("", "answer"), (_THOUGHT, ""), (_THOUGHT, "answer")):
+            with suppress(EngineFault, InvalidRequest):
+                request = _request(thinking, thought, answer)
+                start = await client.render(request | {"messages": [_QUESTION]})
+                prompt = await client.render(request)
+                is_open = prompt.startswith(start) and prompt.endswith(answer or thought)
+                if is_open and thought in prompt:
+                    prompts[Kind(thinking, bool(thought), bool(answer))] = prompt
+    if not (whole := prompts.get(Kind(True, True, True))):
+        return Continuations(frozenset(prompts))
+    can_close = reports_newline = False
+    with suppress(EngineFault, InvalidRequest):
+        closed = await client.render(_request(True, _THOUGHT, "") | CLOSE_THOUGHT)
+        can_close = f"{closed}answer" == whole
+    if adds_newline := f"{_THOUGHT}\n" in whole:
+        reports_newline = await _reports_newline(client)
+    return Continuations(frozenset(prompts), can_close, adds_newline, reports_newline)
+
+
+async def _reports_newline(client: EngineClient) -> bool:
+    """An unstreamed reply repeats its prefill, and so shows how the engine parses a thought."""
+    with suppress(EngineFault, InvalidRequest):
+        short = {"n_predict": 2, "cache_prompt": False, "ignore_eos": True}
+        reply = await client.complete(Form.CHAT, _request(True, _THOUGHT, "answer") | short)
+        return bool(reply["choices"][0]["message"].get("reasoning_content") == f"{_THOUGHT}\n")
+    return False
+
+
+def _request(thinking: bool, thought: str, answer: str) -> Json:
+    reply = {"role": "assistant", "content": answer, "reasoning_content": thought}
+    return {"messages": [_QUESTION, reply], "chat_template_kwargs": {"enable_thinking": thinking}}

@@ -1,0 +1,43 @@
+"""Carries a generation's chunks from the engine to the client: transcript, stages, reply."""
+
+from llama_gateway.dialects.wire import Json
+from llama_gateway.pipeline.call import Call
+from llama_gateway.pipeline.stages.base import Continue, Stop
+from llama_gateway.pipeline.stages.chain import Chain
+from llama_gateway.pipeline.transcript import Transcript
+from llama_gateway.telemetry.records import Phase
+
+
+class Relay:
+    """The transcript comes before the stages, since a prefill must be what the engine wrote."""
+
+    def __init__(self, call: Call, transcript: Transcript, chain: Chain) -> None:
+        self.transcript, self.chain = transcript, chain
+        self._reply, self._record = call.reply, call.record
+
+    async def deliver(self, chunks: list[Json]) -> None:
+        transcript, chain, record, passing = self.transcript, self.chain, self._record, []
+        try:
+            for chunk in chunks:
+                if not self.has_stopped and transcript.accept(chunk):
+                    passing += chain.apply(chunk)
+        finally:
+            await self._reply.put(passing)
+        record.progress, record.written = transcript.progress, transcript.tokens
+        if record.phase is Phase.READING and transcript.run_tokens:
+            record.enter(Phase.WRITING)
+            record.time_to_first_token = record.time_to_first_token or record.elapsed()
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether a stage has ended the reply."""
+        return isinstance(self.chain.verdict, Stop)
+
+    async def end_for_the_engine(self, finish_reason: str) -> None:
+        """Sends what a stream lacks that was cut, or whose engine died after its last token."""
+        transcript, chain = self.transcript, self.chain
+        has_finish = transcript.is_finished or self.has_stopped
+        chunks = [] if has_finish else chain.apply(transcript.finish_chunk(finish_reason))
+        if not isinstance(chain.verdict, Continue):
+            chunks.append(transcript.usage_chunk())
+        await self._reply.put(chunks)

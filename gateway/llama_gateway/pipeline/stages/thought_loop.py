@@ -1,0 +1,22 @@
+"""The `thought-loop` rescue: a thought that repeats itself is closed, and the model answers."""
+
+from llama_gateway.config.settings import Rescue
+from llama_gateway.dialects.wire import Json
+from llama_gateway.pipeline.stages.base import EndThought, Event, ReplyContext
+from llama_gateway.slips.loops import ThoughtLoops
+
+
+class ThoughtLoop:
+    def __init__(self, context: ReplyContext) -> None:
+        self._record, self._loops = context.record, ThoughtLoops()
+        self._inline_end = context.inline_thought_end
+
+    def feed(self, choice: Json) -> tuple[Event, ...]:
+        piece = choice["delta"].get("content" if self._inline_end else "reasoning_content")
+        if piece and self._inline_end and self._inline_end in piece:
+            self._inline_end = ""
+        elif piece and self._loops.add(piece):
+            self._loops = ThoughtLoops()  # The engine writes a little more before it obeys.
+            self._record.note_rescue(Rescue.THOUGHT_LOOP)
+            return choice, EndThought()
+        return (choice,)
