@@ -4,10 +4,11 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c const
 # Other people's programs run in a network namespace of their own.
 LOOPBACK_ONLY := unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' --
 FALLBACK_TESTS := $(addprefix tests/,cache/test_files.py cache/test_warm_cache.py \
-	pipeline/test_sharing.py engine/test_capabilities.py)
+	pipeline/test_sharing.py pipeline/test_rescues.py pipeline/test_exact_resuming.py \
+	engine/test_capabilities.py)
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: run test test-fallback engine test-clients test-deploy bench bench-day bench-engines bench-hour bench-sharing soak lint schema lock
+.PHONY: run test test-fallback engine test-clients test-deploy bench bench-day bench-engines bench-hour bench-rescues bench-sharing soak lint schema lock
 
 run: .venv/.runtime
 	@exec $(BIN)/llama-gateway serve $(ARGS)
@@ -52,6 +53,9 @@ bench-hour: .venv/.dev
 bench-engines: .venv/.dev .tools/ollama/.complete
 	TEST_ENGINE=1.0.0 $(BIN)/python -m tests.support.resources SmolLM2
 	$(LOOPBACK_ONLY) $(BIN)/python -u -m benchmarks.engines
+
+bench-rescues: .venv/.dev
+	$(BIN)/python -m benchmarks.rescues $(ARGS)
 
 bench-sharing: .venv/.dev
 	$(BIN)/python -u -m benchmarks.sharing $(ARGS)

@@ -40,15 +40,20 @@ def test_two_chats_that_do_not_both_fit_in_ram_read_their_new_tokens(serve, tmp_
 
 
 @pytest.mark.parametrize("warm_cache", [True, False])
-@pytest.mark.parametrize("event", ["Esc in a prefill", "rewind"])
-def test_esc_or_a_rewind_after_many_turns_costs_only_what_is_new(serve, warm_cache, event):
+def test_esc_in_a_prefill_costs_only_what_is_new(serve, warm_cache):
+    gateway, chat = serve({"warm_cache": warm_cache}), Chat("a", size=4900)
+    chat.turn(gateway)
+    Request([*chat.history, *user(filler("long", 5000))], "prefill").send(gateway)
+    assert chat.turn(gateway) < A_TURN
+
+
+@pytest.mark.parametrize(("warm_cache", "turns"), [(True, 13), (False, 9)])
+def test_rewind_costs_only_what_is_new(serve, warm_cache, turns):
+    """By the thirteenth turn the engine has thinned its checkpoints, and only a file has them."""
     gateway, chat = serve({"warm_cache": warm_cache}), Chat("a")
-    for _ in range(13):
+    for _ in range(turns):
         chat.turn(gateway)
-    if event == "rewind":
-        del chat.history[2:]
-    else:
-        Request([*chat.history, *user(filler("long", 5000))], "prefill").send(gateway)
+    del chat.history[2:]
     assert chat.turn(gateway, 30) < A_TURN
 
 

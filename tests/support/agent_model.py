@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 
 from tests.support import tiny_models as tiny
+from tests.support.slips import SLIPS
 
 _PIECES = 3000
 
@@ -20,17 +21,17 @@ def _pieces(taken):
     words = re.findall(r" ?[A-Za-z]{2,8}", text)
     counts = Counter(word[:end] for word in words for end in range(2, len(word) + 1))
     common = sorted(counts, key=lambda piece: (-counts[piece], len(piece), piece))[:_PIECES]
-    return sorted((piece for piece in common if piece not in (*tiny.TOKEN_ID, *taken)), key=len)
+    return sorted((piece for piece in common if piece not in (*SLIPS.vocab, *taken)), key=len)
 
 
-def write(path, call):
-    """`call` is the tool's name, its parameter and the value."""
+def write(path, call, source_path):
+    """`call` is the tool's name, its parameter and the value. The source has the slips' script."""
     script = dict(zip(("get_weather", "city", "Paris"), call, strict=True))
     pieces = _pieces(call)
     known = {*tiny.BYTES, *pieces}
     pieces = [piece for piece in pieces if piece[:-1] in known]
     spelled = [piece.replace(" ", "\u0120") for piece in pieces]
-    source = gguf.GGUFReader(path.with_name("tiny-plain.gguf"))
+    source = gguf.GGUFReader(source_path)
     writer = gguf.GGUFWriter(path, "qwen35moe")
     more = {
         "tokenizer.ggml.tokens": spelled,
@@ -48,9 +49,9 @@ def write(path, call):
         )
     tensors = {tensor.name: np.array(tensor.data, np.float32) for tensor in source.tensors}
     for name, like in (("token_embd.weight", "~"), ("output.weight", "\xff")):
-        row = tensors[name][tiny.TOKEN_ID[like]]
+        row = tensors[name][SLIPS.token_id[like]]
         tensors[name] = np.concatenate([tensors[name], np.tile(row, (len(pieces), 1))])
     for name, rows in {"q": 64, "k": 32, "v": 32, "q_norm": 32, "k_norm": 32}.items():
         tensors[f"blk.1.attn_{name}.weight"] = tensors[f"blk.1.attn_{name}.weight"][:rows]
-    tensors["blk.1.attn_output.weight"] = tiny.zeros(tiny.N_EMBD, 32)
+    tensors["blk.1.attn_output.weight"] = tiny.zeros(SLIPS.width, 32)
     tiny.save(writer, tensors)

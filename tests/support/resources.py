@@ -2,7 +2,7 @@
 
 import os
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -10,7 +10,7 @@ from filelock import FileLock
 from llama_gateway.catalog.fallback import fetch_fallback
 from llama_gateway.launch.builds.conda import install_engine
 from llama_gateway.state import cache_dir, fingerprint, write_atomically
-from tests.support import agent_model, source_build, tiny_models
+from tests.support import agent_model, real_vocabulary, slips, source_build, tiny_models
 
 NEWEST, WITH_MTP, WITHOUT_MTP, WITHOUT_FIT = "1.0.0", "9222", "8646", "6999"
 FOLDER = cache_dir() / "test"
@@ -62,30 +62,55 @@ def model(name):
     return str(folder / f"tiny-{name}.gguf")
 
 
-@cache
-def sized_model(name):
-    """`scaled` has the proportions of the 35B's state, and `full` its size."""
-    path = Path(model("plain")).with_name(f"{name}-state.gguf")
+def _made_once(name, write, *sources):
+    """A model's file, which is written again when one of the modules that make it changes."""
+    version = fingerprint(*(Path(module.__file__).read_text() for module in sources))
+    path = Path(model("plain")).with_name(f"{name}-{version}.gguf")
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            shape = tiny_models.SIZED[name]
-            tiny_models.write_model(path.with_suffix(".partial"), mtp=True, shape=shape)
+            write(path.with_suffix(".partial"))
             path.with_suffix(".partial").replace(path)
     return str(path)
 
 
-@cache
+def sized_model(name):
+    """`scaled` has the proportions of the 35B's state, and `full` its size."""
+    return _made_once(
+        name, partial(tiny_models.write_model, mtp=True, shape=tiny_models.SIZED[name])
+    )
+
+
+def slipping_model(*, mtp=True):
+    write = partial(tiny_models.write_model, mtp=mtp, script=slips.SLIPS)
+    return _made_once(f"slips-{mtp}", write, slips)
+
+
 def model_for_agents(*call):
-    name = f"agents-{fingerprint(Path(agent_model.__file__).read_text(), call)}.gguf"
-    if not (path := Path(model("plain")).with_name(name)).exists():
-        agent_model.write(path.with_suffix(".partial"), call)
-        path.with_suffix(".partial").replace(path)
-    return str(path)
+    write = partial(agent_model.write, call=call, source_path=slipping_model(mtp=False))
+    return _made_once(f"agents-{fingerprint(call)}", write, agent_model, slips)
+
+
+def model_with_real_vocabulary(template):
+    write = partial(real_vocabulary.write, source_files=source_files(), template=template)
+    return _made_once(f"real-{template}", write, real_vocabulary)
+
+
+def source_files():
+    """The folder with the vocabulary and the templates from llama.cpp's source."""
+    (folder := FOLDER / f"llama.cpp-{NEWEST}-files").mkdir(parents=True, exist_ok=True)
+    names = [real_vocabulary.VOCABULARY, *real_vocabulary.TEMPLATES.values()]
+    with FileLock(folder / "lock"):
+        if not all((folder / name).exists() for name in names):
+            with source_build.source() as source:
+                for name in names:
+                    write_atomically(folder / name, next(source.rglob(name)).read_bytes())
+    return folder
 
 
 def fetch_engines():
     for build in (UNDER_TEST, WITH_MTP, WITHOUT_MTP, WITHOUT_FIT):
         engine(build)
+    source_files()
 
 
 if __name__ == "__main__":

@@ -23,3 +23,12 @@ def image_at(url):
 
 def image(side):
     return image_at("data:image/png;base64," + base64.b64encode(grey_png(side)).decode())
+
+
+def in_pieces(text, size=4):
+    return [text[start : start + size] for start in range(0, len(text), size)]
+
+
+def first_alarm(finder, text):
+    """The characters after which a loop finder first says that the text goes round."""
+    return next((4 * n for n, piece in enumerate(in_pieces(text), 1) if finder.add(piece)), None)

@@ -1,6 +1,6 @@
 """Notices an agent that keeps making the same call and getting the same result.
 
-It is only reported. In recorded runs, one such agent in three went on to finish its task.
+It is only reported. In recorded runs, about one such agent in three went on to finish its task.
 """
 
 import logging
@@ -16,7 +16,7 @@ from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.telemetry.records import RequestRecord
 
 # "Rescues" in docs/performance.md has what these two find in recorded runs.
-_FEWEST_REPEATS, _LAST_CALLS = 8, 20
+FEWEST_REPEATS, LAST_CALLS = 8, 20
 _SHOWN_SECONDS = 600
 _MOST_SHOWN = 20
 _COMPARED_CHARACTERS = 2000
@@ -47,10 +47,10 @@ class RepeatedCalls:
         if not (conversation := record.conversation):
             return
         was_reported = self._reports.pop(conversation, None)
-        if shaped.prompt.count(b'"role":"tool"') < _FEWEST_REPEATS:
+        if shaped.prompt.count(b'"role":"tool"') < FEWEST_REPEATS:
             return
         tool, count = _repeats_of_last_call(orjson.loads(shaped.prompt))
-        if count < _FEWEST_REPEATS:
+        if count < FEWEST_REPEATS:
             return
         record.repeated_call = {"tool": safe_name(tool), "count": count}
         message = (
@@ -73,7 +73,7 @@ def _repeats_of_last_call(messages: list[Json]) -> tuple[str, int]:
         if message["role"] == "tool":
             results.insert(0, message)
         elif message["role"] == "assistant":
-            if len(steps) >= _LAST_CALLS or not (calls := message.get("tool_calls")):
+            if len(steps) >= LAST_CALLS or not (calls := message.get("tool_calls")):
                 break  # An answer in words ends the agent's run.
             by_id = {result.get("tool_call_id"): result for result in results}
             for call, in_order in reversed(list(zip(calls, results, strict=False))):
@@ -81,8 +81,8 @@ def _repeats_of_last_call(messages: list[Json]) -> tuple[str, int]:
                 function = call["function"]
                 steps.append((function["name"], function["arguments"], text))
             results = []
-    alike = [step[2] for step in steps[:_LAST_CALLS] if step[:2] == steps[0][:2]]
-    if len(alike) < _FEWEST_REPEATS:
+    alike = [step[2] for step in steps[:LAST_CALLS] if step[:2] == steps[0][:2]]
+    if len(alike) < FEWEST_REPEATS:
         return "", 0
     masked = [_INCIDENTAL.sub("", text) for text in alike]
     return steps[0][0], masked.count(masked[0])

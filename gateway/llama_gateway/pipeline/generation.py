@@ -105,9 +105,9 @@ class Generation(Job):
             if not transcript.has_usage:
                 await relay.end_for_the_engine("length")
         except InvalidRequest as refusal:
-            if isinstance(refusal, SchemaRefused) and not transcript.has_output:
-                if outlined := outline_tools(self._shaped):
-                    return Continue(request=outlined)
+            may_outline = isinstance(refusal, SchemaRefused) and not transcript.has_output
+            if may_outline and (outlined := outline_tools(self._shaped)):
+                return Continue(request=outlined)
             if not self._step.is_optional:
                 raise
             await relay.end_for_the_engine("stop")

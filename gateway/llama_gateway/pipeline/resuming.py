@@ -24,7 +24,8 @@ _STATEFUL_FLAGS = (
     "--mirostat",
 )
 _FEWEST_TOKENS_PER_RUN = 8
-_FEWEST_TO_ANSWER = 2
+# At a finish, the tokens that had no text are not counted yet, and there may be a few.
+_FEWEST_TO_ANSWER = 8
 # In characters. Reading so short a thought again takes a fraction of a second.
 _SHORT_THOUGHT = 400
 
@@ -121,7 +122,7 @@ class Resumer:
         )
 
     def _has_gained_since_pause(self) -> bool:
-        """Tells whether it has written, since its pause, for as long as it took to start again."""
+        """Tells whether it has now written for as long as it took to start again."""
         now = time.monotonic()
         self._protected_until = self._protected_until or now + (now - self._run_began)
         return (
@@ -181,7 +182,7 @@ class Resumer:
 
 
 def end_of_inline_thought(shaped: Shaped, plan: Plan) -> str:
-    """Returns the closing tag, where the engine is told to leave the thought in the answer's text."""
+    """Returns the closing tag, where the engine leaves the thought in the answer's text."""
     if not shaped.thinking:
         return ""
     form = shaped.options.get("reasoning_format") or value_of(plan.flags, "--reasoning-format")

@@ -94,7 +94,7 @@ class WholeGeneration(Job):
         self._reply = reply
 
     def _pass_through_stages(self, shaped: Shaped) -> Shaped | None:
-        """Treats the reply as a stream of a few pieces. Returns the request to send next, if any."""
+        """Treats the reply as a stream of a few pieces. Returns the next request, if any."""
         chain = Chain(ReplyContext(shaped, self._call.record, self._rescues))
         chunks = [{"choices": [piece]} for choice in self._choices for piece in _pieces(choice)]
         passed = [one for chunk in chunks for one in chain.apply(chunk)]

@@ -22,13 +22,16 @@ _PHRASE = re.compile(r"(?:[^\W\d_]+ ){4}|[\u3040-\u9fff]{8}")
 _CELL_SEPARATOR = re.compile(r"[,;|\t]|</td>")
 _FILLER = re.compile(r"(?i)\b(?:0x)?[\da-f]+\b|\b(?:null|none|nil|nan|true|false)\b|(\w)\1+|\\\w")
 _WORD = re.compile(r"[^\W\d_]{2}")
-_SHORTEST_ROW = 5
+_SHORTEST_ROW, _MOST_WORDS_IN_A_ROW, _MOST_CELL_LETTERS = 5, 16, 6
 
-# Prose goes round when little of the window is new, much has been said twice before, and there is
-# a long stretch with nothing new. A second copy of a text fails the second test, and a filled-in
-# form the third.
-_MOST_NEW_SHARE, _LEAST_THIRD_SHARE, _LEAST_STALE_STRETCH = 0.2, 0.4, 3000
-_LEAST_PROSE_SHARE = 0.5
+# Prose goes round when little of the window is new, and one of two things holds. Either much of it
+# has been said twice before, with a long stretch of nothing new: that spares a text's second copy,
+# and a form that is filled in again and again. Or it is the model's own deliberation, in several
+# different sentences, which no file is.
+_MOST_NEW_SHARE, _LEAST_THIRD_SHARE, _LEAST_PROSE_SHARE = 0.25, 0.4, 0.5
+_LEAST_STALE_STRETCH, _LEAST_REPEATED = 3000, 10_000
+_DELIBERATION = re.compile(r"(?i)\b(?:let me (?!know)|wait,|actually,|hmm|I should|I need to)")
+_FEWEST_DELIBERATIONS = 5
 _SENTENCE = re.compile(r".*?(?:[.!?:] |\n+|[。！？])")  # noqa: RUF001 - Chinese stops are meant
 
 
@@ -38,6 +41,8 @@ class _Sentence(NamedTuple):
     stale_stretch: int
     """The characters since the last new sentence."""
     is_prose: bool
+    deliberation: int
+    """Its hash, if it is repeated deliberation, and otherwise 0."""
 
 
 class _RecycledProse:
@@ -47,7 +52,7 @@ class _RecycledProse:
         self._unfinished, self._is_fenced = "", False
         self._counts: Counter[int] = Counter()
         self._window: deque[_Sentence] = deque()
-        self._size = self._stale_stretch = 0
+        self._size = self._stale_stretch = self._repeated = 0
 
     def add(self, text: str) -> bool:
         text, end = self._unfinished + text, 0
@@ -55,31 +60,33 @@ class _RecycledProse:
             self._add_sentence(found[0])
             end = found.end()
         self._unfinished = text[end:][-_CHECK_EVERY:]
-        return self._stale_stretch > 0 and self._goes_round()
+        return self._repeated >= _LEAST_REPEATED and self._goes_round()
 
     def _add_sentence(self, text: str) -> None:
         self._is_fenced ^= text.lstrip().startswith("```")
         times = self._counts[key := hash(text.strip())]
         self._counts[key] += 1
         self._stale_stretch = self._stale_stretch + len(text) if times else 0
-        is_prose = bool(times and not self._is_fenced and _PHRASE.search(text))
-        self._window.append(_Sentence(len(text), times, self._stale_stretch, is_prose))
+        is_prose = bool(times and not self._is_fenced and _is_phrase(text))
+        deliberation = key if is_prose and _DELIBERATION.search(text) else 0
+        self._window.append(
+            _Sentence(len(text), times, self._stale_stretch, is_prose, deliberation)
+        )
+        self._repeated += len(text) if times else 0
         self._size += len(text)
         while self._size - self._window[0].size >= ANSWER_WINDOW:
             self._size -= self._window.popleft().size
 
     def _goes_round(self) -> bool:
-        window = self._window
-        if max(sentence.stale_stretch for sentence in window) < _LEAST_STALE_STRETCH:
+        window, size = self._window, self._size
+        if sum(one.size for one in window if not one.times_before) > _MOST_NEW_SHARE * size:
             return False
-        new = sum(sentence.size for sentence in window if not sentence.times_before)
-        third = sum(sentence.size for sentence in window if sentence.times_before > 1)
-        prose = sum(sentence.size for sentence in window if sentence.is_prose)
+        if len({one.deliberation for one in window} - {0}) >= _FEWEST_DELIBERATIONS:
+            return True
         return (
-            self._size >= ANSWER_WINDOW
-            and new <= _MOST_NEW_SHARE * self._size
-            and third >= _LEAST_THIRD_SHARE * self._size
-            and prose >= _LEAST_PROSE_SHARE * self._size
+            max(one.stale_stretch for one in window) >= _LEAST_STALE_STRETCH
+            and sum(one.size for one in window if one.times_before > 1) >= _LEAST_THIRD_SHARE * size
+            and sum(one.size for one in window if one.is_prose) >= _LEAST_PROSE_SHARE * size
         )
 
 
@@ -158,10 +165,16 @@ def _cycle_of(text: str) -> str | None:
     return text[:period] if period > 0 and text[period:] == text[:-period] else None
 
 
+def _is_phrase(text: str) -> bool:
+    """Tells whether a text has a run of words, and is not just a row of a few equal cells."""
+    return bool(_PHRASE.search(text)) and len(set(filter(str.isalpha, text))) > _MOST_CELL_LETTERS
+
+
 def _is_data(cycle: str) -> bool:
     """Tells whether a cycle could be the cells or rows of a table, a grid or a dump."""
     if _CELL_SEPARATOR.search(cycle):
-        return not _PHRASE.search(2 * cycle)
+        is_varied = len(set(re.findall(r"[^\W\d_]+", cycle))) > _MOST_WORDS_IN_A_ROW
+        return not (is_varied or _is_phrase(2 * cycle))
     # A cycle can begin in mid-word, so it is turned to begin at a gap.
     gap = found.start() if (found := re.search(r"\s", cycle)) else 0
     cycle = cycle[gap:] + cycle[:gap]
