@@ -36,6 +36,13 @@ def test_shared_length_errs_low_by_less_than_a_block(common, rest, byte):
     assert one.shares(Prompt(common).outline(1)) == len(common)
 
 
+@given(st.binary(max_size=9000), st.binary(max_size=300), st.booleans())
+def test_marks_taken_from_an_earlier_prompt_are_the_same(earlier, rest, goes_on):
+    prompt = Prompt(data := earlier + rest if goes_on else rest + earlier)
+    prompt.take_marks_from(Prompt(earlier).outline(1))
+    assert prompt.marks == Prompt(data).marks
+
+
 def test_best_of_many_is_found():
     chance = random.Random(1)
     common = chance.randbytes(5000)

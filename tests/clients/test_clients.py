@@ -64,7 +64,7 @@ def connect(gateway, tmp_path):
 
 @pytest.fixture
 def run(gateway, tmp_path):
-    def run_client(*command, stdin=""):
+    def run_client(*command, stdin="", may_fail=False):
         homes = dict.fromkeys(["HOME", "HERMES_HOME", "CONTINUE_GLOBAL_DIR"], str(tmp_path))
         env = {
             "PATH": os.environ["PATH"],
@@ -75,7 +75,7 @@ def run(gateway, tmp_path):
         result = subprocess.run(
             command, env=env, cwd=tmp_path, input=stdin, capture_output=True, text=True, timeout=350
         )
-        assert result.returncode == 0, result.stdout + result.stderr
+        assert may_fail or not result.returncode, result.stdout + result.stderr
         return result.stdout
 
     return run_client
@@ -134,6 +134,21 @@ def test_hermes_as_main_agent(connect, run, tmp_path):
         "Plan it. [tool]",
     )
     assert "The tool has answered." in said
+
+
+def test_hermes_finishes_its_task_after_a_slip_and_gives_up_on_an_endless_loop(
+    start, run, tmp_path
+):
+    model = {"model": resources.model_for_agents("todo", "merge", "false"), "context": 65536}
+    gateway = start(config_of(models={"qwen": model | {"rescue": True}})).ready()
+    settings = run_command(tmp_path, "connect", "hermes", "--url", gateway.url).stdout
+    (tmp_path / "config.yaml").write_text(settings + HERMES_OFFLINE)
+    hermes = [INSTALLED / "hermes/bin/hermes", "chat", "--quiet", "--toolsets", "todo", "--query"]
+    for cue, rescue in (("[dies-calling]", "dead-turn"), ("[ponders-calling]", "thought-loop")):
+        assert "The tool has answered." in run(*hermes, f"Plan it. {cue}")
+        assert gateway.metric("gateway_rescues_total", kind=rescue) == 1
+    run(*hermes, "Write it. [loop]", may_fail=True)
+    assert 1 <= gateway.metric("gateway_rescues_total", kind="answer-loop") <= 6
 
 
 def test_hermes_takes_only_an_overflow_for_one(gateway, run, start, stand_in, background):

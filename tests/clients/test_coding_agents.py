@@ -16,6 +16,7 @@ TOOLS = Path(__file__).parents[2] / ".tools"
 MCP = [sys.executable, str(Path(__file__).with_name("mcp_weather.py"))]
 CONTEXT = 131072
 ANSWERED = "The tool has answered."
+MOST_TRIES = 6  # Codex sends a request that was cut five more times.
 OFFLINE = {
     "PATH": f"{TOOLS}/agents/node_modules/.bin:{TOOLS}/node/bin:/usr/bin:/bin",
     **dict.fromkeys(
@@ -39,9 +40,10 @@ QWEN_SETTINGS = {
 
 
 class Session:
-    def __init__(self, start, folder, agent, call):
+    def __init__(self, start, folder, agent, call, rescue=True):
         self.agent, self.folder, self.calls = agent, folder, folder / "calls"
         model = {"model": resources.model_for_agents(*call), "context": CONTEXT, "args": "-tb 2"}
+        model["rescue"] = rescue
         fast = {"mode": "instruct", "priority": "high", "max_tokens": 512}
         config = config_of(models={"qwen": model}, aliases={"fast": fast}, api_keys=["sesame"])
         self._start = lambda: start(config, key="sesame").ready()
@@ -53,7 +55,7 @@ class Session:
         assert self.gateway.stop() == 0
         self.gateway = self._start()
 
-    def run(self, *words, project="one", **variables):
+    def run(self, *words, project="one", may_fail=False, **variables):
         (self.folder / project).mkdir(exist_ok=True)
         options = ["--url", self.gateway.url, "--api-key", "sesame"]
         result = subprocess.run(
@@ -65,7 +67,7 @@ class Session:
             text=True,
             timeout=120,
         )
-        assert result.returncode == 0, result.stdout + result.stderr[-2000:]
+        assert may_fail or not result.returncode, result.stdout + result.stderr[-2000:]
         return result.stdout
 
     def requests(self):
@@ -120,19 +122,38 @@ def qwen(session):
     return ["-p"], ["-c", "-p"], lambda: session.run("-c", "-p", "/compress")
 
 
+CALLS = {
+    claude: ("mcp__weather__get_weather", "city", "Paris"),
+    codex: ("get_weather", "city", "Paris"),
+    opencode: ("glob", "pattern", "*.xyz"),
+    qwen: ("glob", "pattern", "*.xyz"),
+}
+
+
+@pytest.mark.parametrize("agent", CALLS)
+def test_agent_finishes_its_task_after_a_slip_and_gives_up_on_an_endless_loop(
+    start, tmp_path, agent
+):
+    session = Session(start, tmp_path, agent.__name__, CALLS[agent])
+    first = agent(session)[0]
+    for cue, rescue in (("[dies-calling]", "dead-turn"), ("[ponders-calling]", "thought-loop")):
+        before = len(session.requests())
+        assert ANSWERED in session.run(*first, f"Look it up. {cue}")
+        assert [row["rescues"] for row in session.requests()[before:]] == [[rescue], []]
+    for cue in ("[loop]", "[argument-loop]"):
+        before = len(session.requests())
+        session.run(*first, f"Write it. {cue}", may_fail=True)
+        cut = [row for row in session.requests()[before:] if row["rescues"] == ["answer-loop"]]
+        assert 1 <= len(cut) <= MOST_TRIES
+    assert not session.calls.exists() or "over and over" not in session.calls.read_text()
+
+
 @pytest.mark.parametrize(
-    ("agent", "call", "own_part"),
-    [
-        (claude, ("mcp__weather__get_weather", "city", "Paris"), 12000),
-        (codex, ("get_weather", "city", "Paris"), 500),
-        (opencode, ("glob", "pattern", "*.xyz"), 2000),
-        (qwen, ("glob", "pattern", "*.xyz"), 2000),
-    ],
-    ids=["claude", "codex", "opencode", "qwen"],
+    ("agent", "own_part"), [(claude, 12000), (codex, 500), (opencode, 2000), (qwen, 2000)]
 )
-def test_session_reads_nothing_twice(start, tmp_path, agent, call, own_part):
+def test_session_reads_nothing_twice(start, tmp_path, agent, own_part):
     """`own_part` bounds the tokens of a first prompt that follow the folder's name."""
-    session = Session(start, tmp_path, agent.__name__, call)
+    session = Session(start, tmp_path, agent.__name__, CALLS[agent])
     first, again, compact = agent(session)
     session.run(*first, "[hello]")
     assert ANSWERED in session.run(*again, "Look it up. [tool]")

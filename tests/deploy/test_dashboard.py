@@ -125,6 +125,14 @@ def test_cards_and_rows_say_what_runs_on_what_and_why(page, serve):
     expect(page.locator("#health")).to_have_text("no model loaded")
 
 
+def test_rescue_is_shown_in_its_row(page, serve):
+    gateway = serve({"model": resources.slipping_model()})
+    page.goto(gateway.url)
+    send(page, "[dies]", "thinking")
+    expect(page.locator(".answer")).to_have_text(GREETING)
+    expect(page.locator("#requests li")).to_contain_text(["rescued: dead-turn"])
+
+
 def test_past_errors_and_a_silent_gateway_are_shown_as_such(page, serve):
     gateway = serve()
     os.kill(gateway.status()["pid"], signal.SIGKILL)

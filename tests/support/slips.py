@@ -17,6 +17,7 @@ _CHAINS = [
     ["A call is written like this:\n\n", BARE_CALL[0]],
     [*JSON_CALL, EOS],
     [ZEROS, ZEROS],
+    ["\n  ", "<tool_call>"],
 ]
 _CUES = {
     "[dies]": [_DYING],
@@ -25,7 +26,7 @@ _CUES = {
     "[dies-closed]": [(THINK_START, "Enough said.\n"), (ANSWER_START, EOS)],
     "[ponders-calling]": [(THINK_START, "hmm "), _CALLING],
     "[argument-loop]": [_CALLING, (">\n", "over and over ")],
-    "[call-loop]": [_CALLING, ("</tool_call>", "<tool_call>")],
+    "[call-loop]": [_CALLING, ("</tool_call>", "\n  ")],
     "[bare-call]": [(ANSWER_START, BARE_CALL[0])],
     "[json-call]": [(ANSWER_START, JSON_CALL[0])],
     "[call-in-thought]": [(THINK_START, "I must look that up.\n\n")],

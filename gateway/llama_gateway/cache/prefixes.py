@@ -77,6 +77,12 @@ class Prompt:
 
     def __init__(self, data: bytes) -> None:
         self.data = data
+        self._known_marks = array("I")
+
+    def take_marks_from(self, earlier: Outline) -> None:
+        """Reuses the marks of a prompt that this one begins with. One checksum shows that."""
+        if zlib.crc32(memoryview(self.data)[: earlier.end.offset]) == earlier.end.checksum:
+            self._known_marks = earlier.marks
 
     @classmethod
     def of(cls, shaped: Shaped, traits: TemplateTraits) -> "Prompt":
@@ -90,9 +96,9 @@ class Prompt:
 
     @cached_property
     def marks(self) -> "array[int]":
-        ends, view = _block_ends(), memoryview(self.data)
-        marks, checksum, start = array("I"), 0, 0
-        for end in ends[1 : bisect_right(ends, len(view))]:
+        ends, view, marks = _block_ends(), memoryview(self.data), self._known_marks[:]
+        checksum, start = marks[-1] if marks else 0, ends[len(marks)]
+        for end in ends[len(marks) + 1 : bisect_right(ends, len(view))]:
             marks.append(checksum := zlib.crc32(view[start:end], checksum))
             start = end
         return marks

@@ -36,6 +36,8 @@ class Reading:
 
     def __init__(self, cache: EngineCache, shaped: Shaped) -> None:
         self.prompt = cache.slots.prompt_of(shaped)
+        if cache.slots.recent:
+            self.prompt.take_marks_from(cache.slots.recent[-1].outline)
         self.start: Match[State] | None = None
         self.has_adapter = "lora" in shaped.options
         self._cache, self._slots, self._shaped = cache, cache.slots, shaped
