@@ -8,7 +8,7 @@ FALLBACK_TESTS := $(addprefix tests/,cache/test_files.py cache/test_warm_cache.p
 	engine/test_capabilities.py)
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: run test test-fallback engine test-clients test-deploy bench bench-day bench-engines bench-hour bench-rescues bench-sharing soak lint schema lock
+.PHONY: run test test-fallback engine test-clients test-deploy bench bench-day bench-engines bench-hour bench-agents bench-notes bench-rescues bench-sharing soak lint schema lock
 
 run: .venv/.runtime
 	@exec $(BIN)/llama-gateway serve $(ARGS)
@@ -36,7 +36,7 @@ test-deploy: .venv/.dev .tools/compose/.complete
 	$(BIN)/python -m tests.support.resources
 	$(LOOPBACK_ONLY) $(BIN)/pytest -n 2 -m deploy $(ARGS)
 
-bench bench-day bench-hour bench-sharing: export TEST_ENGINE ?= 1.0.0
+bench bench-agents bench-day bench-hour bench-notes bench-sharing: export TEST_ENGINE ?= 1.0.0
 
 bench: .venv/.dev .tools/litellm/.installed
 	$(BIN)/python -m tests.support.resources SmolLM2
@@ -53,6 +53,12 @@ bench-hour: .venv/.dev
 bench-engines: .venv/.dev .tools/ollama/.complete
 	TEST_ENGINE=1.0.0 $(BIN)/python -m tests.support.resources SmolLM2
 	$(LOOPBACK_ONLY) $(BIN)/python -u -m benchmarks.engines
+
+bench-agents: .venv/.dev .tools/clients/.installed .tools/agents/.installed
+	$(LOOPBACK_ONLY) $(BIN)/python -u -m benchmarks.agents $(ARGS)
+
+bench-notes: .venv/.dev
+	$(BIN)/python -u -m benchmarks.notes
 
 bench-rescues: .venv/.dev
 	$(BIN)/python -m benchmarks.rescues $(ARGS)
@@ -102,11 +108,14 @@ $(BIN)/pip:
 	@touch $@
 
 # Qwen Code needs a newer Node than Debian 12 has.
-.tools/agents/.installed: | .venv/.dev
+.tools/agents/.installed: Makefile | .venv/.dev
 	$(BIN)/python -m tests.support.programs $(abspath .tools/node) 'nodejs 22.*'
 	PATH="$(abspath .tools/node/bin):$$PATH" DO_NOT_TRACK=1 npm install --silent --prefix $(@D) \
 		--no-audit --no-fund --no-package-lock @anthropic-ai/claude-code@2.1.358 \
-		@openai/codex@0.177.3 opencode-ai@1.19.5 @qwen-code/qwen-code@0.24.4
+		@openai/codex@0.177.3 opencode-ai@1.19.5 @qwen-code/qwen-code@0.24.4 \
+		@earendil-works/pi-coding-agent@1.10.0 cline@3.0.76
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .tools/aider
+	$(BIN)/uv pip install --quiet --python .tools/aider aider-chat==0.86.2
 	@touch $@
 
 .tools/litellm/.installed: | .venv/.dev

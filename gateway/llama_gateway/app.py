@@ -75,6 +75,7 @@ class _Gateway:
         self._handle_signals()
         journal = self._pool.recorder.journal
         self._pool.conversations.recall(await in_thread(lambda: journal.sketches(MOST_KNOWN)))
+        await in_thread(self._pool.memories.recall)
         journal.start()
         try:
             await self._serve(listeners)

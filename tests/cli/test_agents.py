@@ -26,6 +26,10 @@ def test_each_configuration_parses_and_names_a_mode_and_the_context(gateway):
     assert "is small for Claude Code" in result.stderr
     script = f"{result.stdout}\nprintenv ANTHROPIC_MODEL ANTHROPIC_AUTH_TOKEN"
     assert subprocess.check_output(["sh", "-c", script], text=True) == f"{name}\nit's$ecret\n"
+    script = f"{ask(gateway, 'connect', 'openai').stdout}\nprintenv OPENAI_MODEL OPENAI_API_KEY"
+    assert subprocess.check_output(["sh", "-c", script], text=True) == f"{name}\nit's$ecret\n"
+    pi = json.loads(ask(gateway, "connect", "pi").stdout)["providers"]["llama-gateway"]
+    assert (pi["apiKey"], pi["models"][0]["contextWindow"]) == ("it's$$ecret", context)
     codex = tomllib.loads(ask(gateway, "connect", "codex").stdout)
     assert (codex["model"], codex["model_context_window"]) == (name, context)
     provider = json.loads(ask(gateway, "connect", "opencode").stdout)["provider"]["llama-gateway"]
@@ -38,9 +42,9 @@ def test_launch_passes_words_and_status_and_says_what_is_missing(gateway, tmp_pa
     (folder := tmp_path / "bin").mkdir()
     missing = ask(gateway, "launch", "claude", PATH=str(folder))
     assert "npm install -g @anthropic-ai/claude-code" in missing.stderr
-    (folder / "claude").write_text('#!/bin/sh\necho "$ANTHROPIC_BASE_URL|$1|$2"; exit 7')
+    (folder / "claude").write_text('#!/bin/sh\necho "$ANTHROPIC_BASE_URL|$1|$3|$4"; exit 7')
     (folder / "claude").chmod(0o755)
     ran = ask(gateway, "launch", "claude", "--", "--model", "a $b", PATH=str(folder))
-    assert (ran.returncode, ran.stdout) == (7, f"{gateway.url}|--model|a $b\n")
+    assert (ran.returncode, ran.stdout) == (7, f"{gateway.url}|--settings|--model|a $b\n")
     gateway.stop()
     assert "llama-gateway serve" in ask(gateway, "launch", "claude", PATH=str(folder)).stderr

@@ -10,6 +10,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from tests.support import resources
+from tests.support.agents import HERMES_OFFLINE
 from tests.support.running import GREETING, Gateway, config_of, run_command
 from tests.support.samples import SAW_IMAGE, image
 
@@ -24,10 +25,6 @@ OFFLINE = {
     "TIRITH_ENABLED": "0",
     "DO_NOT_TRACK": "1",
 }
-HERMES_OFFLINE = """
-model_catalog: {enabled: false}
-security: {allow_lazy_installs: false, tirith_enabled: false}
-"""
 
 
 @pytest.fixture(scope="module")

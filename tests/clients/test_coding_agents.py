@@ -1,132 +1,33 @@
-"""Four real coding agents, run through `launch`. They have only loopback, and no telemetry."""
+"""Real coding agents, run through `launch`. They have only loopback, and no telemetry."""
 
 import json
 import subprocess
-import sys
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 
-from tests.support import resources
-from tests.support.running import COMMAND, config_of
+from tests.support.agents import (
+    ANSWERED,
+    OFFLINE,
+    TOOLS,
+    Session,
+    claude,
+    codex,
+    opencode,
+    pi,
+    qwen,
+    read,
+)
+from tests.support.running import GREETING, run_command
 
 pytestmark = [pytest.mark.clients, pytest.mark.timeout(400)]
-TOOLS = Path(__file__).parents[2] / ".tools"
-MCP = [sys.executable, str(Path(__file__).with_name("mcp_weather.py"))]
-CONTEXT = 131072
-ANSWERED = "The tool has answered."
-MOST_TRIES = 6  # Codex sends a request that was cut five more times.
-OFFLINE = {
-    "PATH": f"{TOOLS}/agents/node_modules/.bin:{TOOLS}/node/bin:/usr/bin:/bin",
-    **dict.fromkeys(
-        [
-            "DO_NOT_TRACK",
-            "DISABLE_TELEMETRY",
-            "DISABLE_AUTOUPDATER",
-            "OPENCODE_DISABLE_MODELS_FETCH",
-            "OPENCODE_DISABLE_DEFAULT_PLUGINS",
-            "OPENCODE_DISABLE_AUTOUPDATE",
-        ],
-        "1",
-    ),
-    "ENABLE_TOOL_SEARCH": "false",  # The scripted model cannot search for a tool and then call it.
-}
-QWEN_SETTINGS = {
-    "privacy": {"usageStatisticsEnabled": False},
-    "general": {"enableAutoUpdate": False},
-    "memory": {"enableManagedAutoMemory": False},
-}
-
-
-class Session:
-    def __init__(self, start, folder, agent, call, rescue=True):
-        self.agent, self.folder, self.calls = agent, folder, folder / "calls"
-        model = {"model": resources.model_for_agents(*call), "context": CONTEXT, "args": "-tb 2"}
-        model["rescue"] = rescue
-        fast = {"mode": "instruct", "priority": "high", "max_tokens": 512}
-        config = config_of(models={"qwen": model}, aliases={"fast": fast}, api_keys=["sesame"])
-        self._start = lambda: start(config, key="sesame").ready()
-        self.gateway = self._start()
-        (folder / "home/.qwen").mkdir(parents=True)
-        (folder / "home/.qwen/settings.json").write_text(json.dumps(QWEN_SETTINGS))
-
-    def restart(self):
-        assert self.gateway.stop() == 0
-        self.gateway = self._start()
-
-    def run(self, *words, project="one", may_fail=False, **variables):
-        (self.folder / project).mkdir(exist_ok=True)
-        options = ["--url", self.gateway.url, "--api-key", "sesame"]
-        result = subprocess.run(
-            [*COMMAND, "launch", self.agent, *options, "--", *words],
-            env=OFFLINE | {"HOME": str(self.folder / "home"), **variables},
-            cwd=self.folder / project,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-        assert may_fail or not result.returncode, result.stdout + result.stderr[-2000:]
-        return result.stdout
-
-    def requests(self):
-        """Of the main model, oldest first."""
-        rows = self.gateway.http.get("/admin/requests").json()["requests"]
-        assert {row["status"] for row in rows} == {200}, rows
-        return [row for row in reversed(rows) if row["name"] == "qwen:coding"]
-
-
-def read(row):
-    return row["tokens"]["prompt"] - row["tokens"]["cached"]
-
-
-def claude(session):
-    server = {"command": MCP[0], "args": [MCP[1], str(session.calls)]}
-    common = ["--mcp-config", json.dumps({"mcpServers": {"weather": server}})]
-    common += ["--permission-mode", "default", "--allowedTools", "mcp__weather", "-p"]
-    return common, [*common, "-c"], lambda: session.run(*common, "-c", "/compact")
-
-
-def codex(session):
-    settings = {
-        "analytics.enabled": False,
-        "feedback.enabled": False,
-        "check_for_update_on_startup": False,
-        "mcp_servers.weather.command": MCP[0],
-        "mcp_servers.weather.args": [MCP[1], str(session.calls)],
-    }
-    common = [word for k, v in settings.items() for word in ("-c", f"{k}={json.dumps(v)}")]
-    first = [*common, "exec", "--skip-git-repo-check"]
-    again = [*first, "resume", "--last"]
-    full = ["-c", "model_auto_compact_token_limit=15000"]
-    return first, again, lambda: session.run(*full, *again, "[hello]")
-
-
-def opencode(session):
-    def compact():
-        # Full at the last turn's size, and no longer once the history is a summary.
-        full = session.requests()[-1]["tokens"]["prompt"]
-        limit = {"limit": {"context": CONTEXT, "input": CONTEXT, "output": 32000}}
-        settings = {
-            "compaction": {"reserved": CONTEXT - full, "tail_turns": 0},
-            "provider": {"llama-gateway": {"models": {"qwen:coding": limit}}},
-        }
-        (file := session.folder / "full.json").write_text(json.dumps(settings))
-        session.run("run", "-c", "[hello]", OPENCODE_CONFIG=str(file))
-
-    return ["run"], ["run", "-c"], compact
-
-
-def qwen(session):
-    return ["-p"], ["-c", "-p"], lambda: session.run("-c", "-p", "/compress")
-
-
+MOST_TRIES = 6
 CALLS = {
     claude: ("mcp__weather__get_weather", "city", "Paris"),
     codex: ("get_weather", "city", "Paris"),
     opencode: ("glob", "pattern", "*.xyz"),
     qwen: ("glob", "pattern", "*.xyz"),
+    pi: ("read", "path", "none.txt"),
 }
 
 
@@ -187,3 +88,27 @@ def test_launch_leaves_the_users_settings_alone(start, tmp_path):
     session.run(*codex(session)[0], "[hello]")
     assert len(session.requests()) == 1
     assert settings.read_text() == theirs
+
+
+def test_claude_ignores_another_providers_variables(start, tmp_path):
+    session = Session(start, tmp_path, "claude", CALLS[claude])
+    theirs = dict.fromkeys(["CLAUDE_CODE_USE_MANTLE", "CLAUDE_CODE_USE_ANTHROPIC_AWS"], "1")
+    assert GREETING in session.run(
+        "-p", "hi", ANTHROPIC_UNIX_SOCKET=str(tmp_path / "none"), **theirs
+    )
+
+
+@pytest.mark.parametrize("client", ["aider", "cline"])
+def test_client_answers_with_what_connect_prints(start, tmp_path, client):
+    gateway, home = Session(start, tmp_path, client, CALLS[pi]).gateway, tmp_path / "home"
+    printed = run_command(tmp_path, "connect", client, "--url", gateway.url, "--api-key", "sesame")
+    (home / ".aider.conf.yml").write_text(printed.stdout)
+    quiet = "--no-git --no-check-update --analytics-disable --no-show-release-notes --no-pretty"
+    scripts = {
+        "aider": f"LITELLM_LOCAL_MODEL_COST_MAP=True {TOOLS}/aider/bin/aider {quiet} -m hi",
+        "cline": f'cline() {{ node {TOOLS}/agents/node_modules/cline/bin/cline "$@"; }}\n'
+        f"{printed.stdout}\ncline --auto-approve false 'Say hello.'",
+    }
+    options = {"env": OFFLINE | {"HOME": str(home)}, "cwd": home, "stdin": subprocess.DEVNULL}
+    said = subprocess.run(["sh", "-c", scripts[client]], capture_output=True, text=True, **options)
+    assert GREETING in said.stdout, said

@@ -14,7 +14,12 @@ VOCABULARY = "ggml-vocab-qwen35.gguf"
 TEMPLATES = {"qwen": "Qwen3.5-4B.jinja", "gemma": "google-gemma-4-31B-it.jinja"}
 _CONTROL = ["<|turn>", "<turn|>", "<|think|>"]
 _USER_DEFINED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|channel>", "<channel|>"]
-_USER_DEFINED += ["thought\n", "[blank]", "[quote]", "[dies]", "[gemma]"]
+_USER_DEFINED += ["thought\n", "[blank]", "[quote]", "[dies]", "[gemma]", "[call]"]
+CALL = [
+    "\n<function=edit>\n<parameter=all>\ntrue\n</parameter>\n",
+    "<parameter=wait>\n1.50\n</parameter>\n",
+    '<parameter=lines>\n[{"b":1,"a":2}]\n</parameter>\n</function>\n',
+]
 
 
 def _script(vocab):
@@ -25,10 +30,12 @@ def _script(vocab):
         ["Blank", ".\n\n", "</think>"],
         ["Quote", " </", "think", ">", " secret", " plan", " secret"],
         ["Dead", *words, ".", EOS],
+        ["<tool_call>", *CALL, "</tool_call>", EOS],
         ["<|channel>", "thought\n", "Gem", "!\n", "<channel|>", "Answer"],
     ]
     starts = {"[blank]": "Blank", "[quote]": "Quote", "[dies]": "Dead", "[gemma]": "<|channel>"}
     cues = {cue: [(THINK_START, start)] for cue, start in starts.items()}
+    cues["[call]"] = [(ANSWER_START, "<tool_call>")]
     return tiny.Script(chains, cues, {}, vocab)
 
 
@@ -38,7 +45,7 @@ def write(path, source_files, template):
         fields[f"tokenizer.ggml.{key}"].contents() for key in ("tokens", "token_type", "merges")
     )
     spare = (i for i, token in enumerate(tokens) if token.startswith("[PAD"))
-    for token in (token for token in (*_CONTROL, *_USER_DEFINED) if token not in tokens):
+    for token in (token for token in (*_CONTROL, *_USER_DEFINED, *CALL) if token not in tokens):
         tokens[place := next(spare)] = token
         types[place] = gguf.TokenType.CONTROL if token in _CONTROL else gguf.TokenType.USER_DEFINED
     plain = {ord(spelled): byte for byte, spelled in tiny.SPELLING.items()}

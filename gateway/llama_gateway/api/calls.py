@@ -46,6 +46,7 @@ def _routes(service: Service) -> dict[str, _Route]:
         "/chat/completions": generating(openai.CHAT),
         "/completions": generating(openai.COMPLETIONS),
         "/responses": generating(responses.RESPONSES),
+        "/responses/compact": generating(responses.COMPACT),
         "/embeddings": _Route(partial(service.retrieve, batch=Embedding)),
         "/rerank": _Route(partial(service.retrieve, batch=Reranking)),
         "/reranking": _Route(partial(service.retrieve, batch=Reranking)),

@@ -1,12 +1,15 @@
-"""One page of the journal, as a query string asks for it."""
+"""Reads the journal as a query string asks: one page of it, or each client's totals."""
 
 import math
+import time
 from collections.abc import Mapping
 
+from llama_gateway.config.values import DAY
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
 from llama_gateway.telemetry.journal import Journal
 from llama_gateway.telemetry.journal_file import FILTERS, Query
+from llama_gateway.telemetry.usage import accounts
 from llama_gateway.threads import in_thread
 
 _LARGEST_PAGE = 1000
@@ -28,6 +31,11 @@ async def page_of_requests(journal: Journal, asked: Mapping[str, str]) -> Json:
     rows = await in_thread(lambda: journal.read(query))
     has_more = len(rows) == query.limit and not query.slowest_first
     return {"requests": rows, "next": rows[-1]["ended"] if has_more else None}
+
+
+async def usage_since(journal: Journal, asked: Mapping[str, str]) -> Json:
+    since = _number(asked, "since", time.time() - DAY, math.inf)
+    return {"since": since, "clients": await in_thread(lambda: accounts(journal.rows_since(since)))}
 
 
 def _number(asked: Mapping[str, str], key: str, default: float, most: float) -> float:

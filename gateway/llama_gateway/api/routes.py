@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from llama_gateway.api.guard import refuse
 from llama_gateway.api.ollama_routes import ollama_routes
-from llama_gateway.api.paging import page_of_requests
+from llama_gateway.api.paging import page_of_requests, usage_since
 from llama_gateway.catalog.listing import describe_files
 from llama_gateway.config.flags import find
 from llama_gateway.engine.client import EngineClient
@@ -36,7 +36,14 @@ _PAGE_HEADERS = {
 
 def build_routes(pool: Pool, monitor: Monitor, updater: Updater) -> FastAPI:
     hint = "The OpenAI API is under /v1, and the dashboard at /."
-    return _app(pool, hint, _public(pool, monitor), _admin(pool, monitor, updater), _dashboard())
+    return _app(
+        pool,
+        hint,
+        _public(pool, monitor),
+        _admin(pool, monitor, updater),
+        _journal(pool),
+        _dashboard(),
+    )
 
 
 def build_ollama_routes(pool: Pool, monitor: Monitor) -> FastAPI:
@@ -124,10 +131,6 @@ def _admin(pool: Pool, monitor: Monitor, updater: Updater) -> APIRouter:
     async def status() -> Response:
         return JSONResponse(monitor.status())
 
-    @router.get("/requests")
-    async def requests(request: Request) -> Response:
-        return JSONResponse(await page_of_requests(pool.recorder.journal, request.query_params))
-
     @router.get("/models")
     async def files() -> Response:
         models = pool.settings.models.items()
@@ -161,6 +164,20 @@ def _admin(pool: Pool, monitor: Monitor, updater: Updater) -> APIRouter:
     async def logs(name: str) -> Response:
         supervisor = pool.models.in_memory(model_of(name)).supervisor
         return JSONResponse({"lines": list(supervisor.log.copy())})
+
+    return router
+
+
+def _journal(pool: Pool) -> APIRouter:
+    router = APIRouter(prefix="/admin")
+
+    @router.get("/requests")
+    async def requests(request: Request) -> Response:
+        return JSONResponse(await page_of_requests(pool.recorder.journal, request.query_params))
+
+    @router.get("/usage")
+    async def usage(request: Request) -> Response:
+        return JSONResponse(await usage_since(pool.recorder.journal, request.query_params))
 
     return router
 

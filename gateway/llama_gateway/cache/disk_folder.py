@@ -21,7 +21,7 @@ from llama_gateway.cache.ledger import Ledger
 from llama_gateway.cache.states import State
 from llama_gateway.config.settings import Settings
 from llama_gateway.config.values import GIB
-from llama_gateway.conversations import thread_tools
+from llama_gateway.conversations import store, thread_tools
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import ApiError
 
@@ -63,7 +63,7 @@ class DiskFolder:
         self._settings = settings
         self._state_dir = state_dir = settings().state_dir
         self.path = state_dir / _FOLDER
-        self._cleared = state_dir / "warm-cleared"
+        self._cleared = state_dir / store.CLEARED_MARK
         self._ledger, self._written_today = Ledger(state_dir), 0
         self._lock = threading.RLock()
         # These are replaced and never changed, so they can be read without the lock.
@@ -213,10 +213,11 @@ class DiskFolder:
         """
         self.refresh()
         in_ram = ram_folder.folders(self._settings().ram_dir, self._state_dir)
-        others = [self._state_dir / name for name in (version_1.FOLDER, thread_tools.FOLDER)]
+        names = (version_1.FOLDER, thread_tools.FOLDER, store.FOLDER)
+        others = [self._state_dir / name for name in names]
         size = 0
         try:
-            if self.path.exists():
+            if self._state_dir.exists():
                 self._cleared.touch(mode=0o600)
             for path in (p for folder in (*in_ram, self.path, *others) for p in folder.glob("*.*")):
                 with suppress(FileNotFoundError):

@@ -24,12 +24,14 @@ from llama_gateway.cache.states import matches
 from llama_gateway.config.model_config import ModelConfig
 from llama_gateway.config.settings import Settings
 from llama_gateway.conversations.index import CacheFacts, Conversations, Launch
+from llama_gateway.conversations.store import TextStore
 from llama_gateway.dialects.base import Form
 from llama_gateway.engine.host import Host
 from llama_gateway.engine.instance import Instance
 from llama_gateway.errors import EngineLost, GatewayError
 from llama_gateway.launch.plan import Plan
 from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.state import fingerprint
 from llama_gateway.tasks import Background, helper, surviving
 from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.telemetry.records import CacheReason, Phase, RequestRecord
@@ -38,6 +40,7 @@ from llama_gateway.telemetry.records import CacheReason, Phase, RequestRecord
 STOPPING_SECONDS = 45
 # The speed of a shorter prefill is mostly overhead.
 _FEWEST_TIMED_TOKENS = 128
+_SHORTEST_BEGINNING = 1024
 _MOST_COMPLAINTS = 10
 log = logging.getLogger(__name__)
 
@@ -51,8 +54,10 @@ class SharedCache:
         host: Host,
         metrics: Metrics,
         conversations: Conversations,
+        texts: TextStore,
     ) -> None:
         self.disk, self.conversations = DiskFolder(settings), conversations
+        self.texts = texts
         self._settings, self._host, self._metrics = settings, host, metrics
         self._complaints: dict[str, set[str]] = {}
         self._sweeping = asyncio.Lock()
@@ -192,6 +197,18 @@ class WarmCache:
             if read >= _FEWEST_TIMED_TOKENS:
                 cache.slots.speeds.read.add(read, progress["time_ms"] / 1000)
 
+    def may_hold_beginning(self, shaped: Shaped) -> bool:
+        """Tells whether some state begins as this request does, for long enough to matter."""
+        if not self._running or self._running[0].slots.instance.process.exit_code.done():
+            return self._enabled  # Which files fit the next launch is not known yet.
+        cache = self._running[0]
+        if len(cache.slots.free) < len(cache.slots.held):
+            return True  # A busy slot may hold it.
+        parked = (state for state in cache.engine_ram.states if not state.may_be_evicted)
+        states = [*filter(None, cache.slots.held), *parked, *cache.ram_files, *cache.disk.states]
+        found = matches(cache.slots.prompt_of(shaped), states)
+        return any(one.resume.tokens >= _SHORTEST_BEGINNING for one in found)
+
     def judge(self, record: RequestRecord, shaped: Shaped, session: str) -> None:
         """Records, once a request has ended, why it did or did not find its state."""
         tokens = record.tokens
@@ -288,3 +305,5 @@ class WarmCache:
             facts = await host.gather_facts(settings, keys, profile)
             old_key = version_1.old_key(self._name, facts.plan(facts.remembered()))
         await host.offload(partial(self._disk.remove_model, self._name, old_key))
+        await self._shared.texts.written()
+        await host.offload(partial(self._shared.texts.remove_files, fingerprint(self._name)))

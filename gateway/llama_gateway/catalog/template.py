@@ -22,6 +22,8 @@ class TemplateTraits:
     needs_alternation: bool = False
     takes_tool_turns: bool = True
     thinking_changes_history: bool = False
+    has_bare_values: bool = False
+    """Whether a call's string argument is written just as a number is, with no quotes."""
     assistant_opener: str = ""
     closed_thought: str = ""
     """What follows the opener when thinking is off."""
@@ -44,6 +46,7 @@ def read_traits(source: str) -> TemplateTraits:
         needs_alternation=not template.shows("assistant", "assistant", "user", "user"),
         takes_tool_turns=template.shows("user", "call", "tool"),
         thinking_changes_history=template.history_differs("enable_thinking"),
+        has_bare_values=template.writes_alike(12, "12"),
         assistant_opener=opener,
         closed_thought=closed_thought,
         tags=frozenset(TAG.findall(source)),
@@ -54,9 +57,9 @@ def _refuse(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _message(role: str, text: str) -> dict[str, Any]:
+def _message(role: str, text: str, value: object) -> dict[str, Any]:
     if role == "call":
-        function = {"name": text, "arguments": {"key": "value"}}
+        function = {"name": text, "arguments": {"key": value}}
         call = {"id": "call00001", "type": "function", "function": function}
         return {"role": "assistant", "content": "", "tool_calls": [call]}
     link = {"tool_call_id": "call00001", "name": "lookup"} if role == "tool" else {}
@@ -82,6 +85,11 @@ class _Template:
         roles, closed = ("user", "assistant", "user"), {"add_generation_prompt": False}
         return len({self._render(*roles, **closed, **{switch: on}) for on in (True, False)}) > 1
 
+    def writes_alike(self, *values: object) -> bool:
+        """Tells whether a call renders the same with each of these as its argument."""
+        texts = {self._render("user", "call", "tool", value=value) for value in values}
+        return len(texts) == 1 and str(values[0]) in texts.pop()
+
     def answer_start(self) -> tuple[str, str]:
         question = self._render("user", add_generation_prompt=False)
         direct = self._render("user", enable_thinking=False)
@@ -91,8 +99,8 @@ class _Template:
             return "", ""
         return shared[len(question) :], direct[len(shared) :]
 
-    def _render(self, *roles: str, **options: bool) -> str:
-        messages = [_message(role, f"probe{index}") for index, role in enumerate(roles)]
+    def _render(self, *roles: str, value: object = "value", **options: bool) -> str:
+        messages = [_message(role, f"probe{index}", value) for index, role in enumerate(roles)]
         context = {"bos_token": "", "eos_token": "", "add_generation_prompt": True, **options}
         try:
             return self._template.render(messages=messages, **context)

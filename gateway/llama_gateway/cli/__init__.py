@@ -20,6 +20,7 @@ from llama_gateway.cli import (
     service,
     status,
     tune,
+    usage,
     why,
 )
 from llama_gateway.errors import GatewayError
@@ -40,6 +41,7 @@ for command in (
     service.service,
     status.status,
     why.why,
+    usage.usage,
     logs.logs,
     connect.connect,
     launch.launch,

@@ -1,6 +1,7 @@
 """Each coding agent's set-up, as variables, flags or a file, from what a running gateway offers."""
 
 import json
+import re
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,16 @@ _PATIENCE_MS = 3_600_000
 _MOST_OUTPUT = 32000
 _PROVIDER = "llama-gateway"
 _KEY_VARIABLE = "LLAMA_GATEWAY_API_KEY"
+_CLAUDE_PROVIDERS = ("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "GATEWAY*", "ANTHROPIC_*")
+_CLAUDE_ELSEWHERE = (
+    "ANTHROPIC_*",
+    *(f"CLAUDE_CODE_USE_{provider}" for provider in _CLAUDE_PROVIDERS),
+    "CLAUDE_CODE_OAUTH_*",
+    "CLAUDE_CODE_API_KEY_FILE_DESCRIPTOR",
+    "CLAUDE_CODE_SUBAGENT_MODEL",
+)
+# The `auto` mode has Anthropic's servers check each call, and denies those that were not checked.
+_CLAUDE_SETTINGS = json.dumps({"permissions": {"disableAutoMode": "disable"}})
 
 
 @dataclass(frozen=True)
@@ -23,7 +34,10 @@ class Setup:
     flags: list[str] = field(default_factory=list)
     files: dict[str, str] = field(default_factory=dict)
     """The content of each temporary file, by the variable that names it."""
+    scripts: dict[str, str] = field(default_factory=dict)
+    """The content of each temporary JavaScript file, by the flag that names it."""
     unset: tuple[str, ...] = ()
+    """Patterns, with `*`, of the variables that would send the agent elsewhere."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +71,7 @@ def _claude(offer: Offer) -> Setup:
         "ANTHROPIC_BASE_URL": offer.remote.url,
         "ANTHROPIC_AUTH_TOKEN": offer.key,
         "ANTHROPIC_MODEL": main,
+        "ANTHROPIC_DEFAULT_FABLE_MODEL": main,
         "ANTHROPIC_DEFAULT_OPUS_MODEL": main,
         "ANTHROPIC_DEFAULT_SONNET_MODEL": main,
         # Sub-agents take this one, so it must have no small cap.
@@ -68,10 +83,9 @@ def _claude(offer: Offer) -> Setup:
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     }
     heading = "# Run these in your shell, or put them under `env` in ~/.claude/settings.json."
-    elsewhere = tuple(f"CLAUDE_CODE_USE_{name}" for name in ("BEDROCK", "VERTEX", "FOUNDRY"))
-    return Setup(
-        f"{heading}\n{_exports(variables)}", variables, unset=("ANTHROPIC_API_KEY", *elsewhere)
-    )
+    remark = f"# Add this to that file too: {_CLAUDE_SETTINGS}"
+    text = f"{heading}\n{_exports(variables)}\n{remark}"
+    return Setup(text, variables, ["--settings", _CLAUDE_SETTINGS], unset=_CLAUDE_ELSEWHERE)
 
 
 def _codex(offer: Offer) -> Setup:
@@ -109,7 +123,11 @@ def _opencode(offer: Offer) -> Setup:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "name": _PROVIDER,
-        "options": {"baseURL": offer.base, "apiKey": offer.key, "timeout": _PATIENCE_MS},
+        "options": {
+            "baseURL": offer.base,
+            "apiKey": offer.key,
+            **dict.fromkeys(("timeout", "headerTimeout", "chunkTimeout"), _PATIENCE_MS),
+        },
         "models": {small: abilities, main: abilities | {"reasoning": True}},
     }
     config = {
@@ -139,9 +157,30 @@ def _qwen(offer: Offer) -> Setup:
     return Setup(text, variables, files={"QWEN_CODE_SYSTEM_SETTINGS_PATH": json.dumps(settings)})
 
 
+def _pi(offer: Offer) -> Setup:
+    model = {
+        "id": offer.main,
+        "name": offer.main,
+        "reasoning": True,
+        "input": ["text", "image"] if offer.chat["vision"] else ["text"],
+        "cost": dict.fromkeys(("input", "output", "cacheRead", "cacheWrite"), 0),
+        "contextWindow": offer.context,
+        "maxTokens": _output_limit(offer),
+    }
+    provider = {"baseUrl": offer.base, "api": "openai-completions", "models": [model]}
+    # pi expands `$NAME` in a key, and runs one that begins with `!` as a command.
+    literal = re.sub(r"\$|^!", r"$\g<0>", offer.key)
+    text = json.dumps({"providers": {_PROVIDER: provider | {"apiKey": literal}}}, indent=2)
+    arguments = json.dumps([_PROVIDER, provider | {"apiKey": f"${_KEY_VARIABLE}"}])
+    script = f"export default (pi) => pi.registerProvider(...{arguments});"
+    flags = ["--provider", _PROVIDER, "--model", offer.main]
+    return Setup(text, {_KEY_VARIABLE: offer.key}, flags, scripts={"--extension": script})
+
+
 AGENTS = {
     "claude": Agent("Claude Code", "@anthropic-ai/claude-code", 15000, _claude),
     "codex": Agent("Codex", "@openai/codex", 11000, _codex),
     "opencode": Agent("OpenCode", "opencode-ai", 9000, _opencode),
     "qwen": Agent("Qwen Code", "@qwen-code/qwen-code", 17500, _qwen),
+    "pi": Agent("pi", "@earendil-works/pi-coding-agent", 2000, _pi),
 }

@@ -16,6 +16,10 @@ class Client(StrEnum):
     CODEX = "codex"
     OPENCODE = "opencode"
     QWEN = "qwen"
+    PI = "pi"
+    AIDER = "aider"
+    CLINE = "cline"
+    OPENAI = "openai"
 
 
 def connect(
@@ -41,5 +45,8 @@ def connect(
         Client.HERMES: snippets.for_hermes,
         Client.LIGHTRAG: snippets.for_lightrag,
         Client.CURL: snippets.for_curl,
+        Client.AIDER: snippets.for_aider,
+        Client.CLINE: snippets.for_cline,
+        Client.OPENAI: snippets.for_openai,
     }
     print(writers[client](offer))

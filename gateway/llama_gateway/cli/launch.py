@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from enum import StrEnum
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Annotated
 
@@ -19,10 +20,11 @@ class AgentName(StrEnum):
     CODEX = "codex"
     OPENCODE = "opencode"
     QWEN = "qwen"
+    PI = "pi"
 
 
 def launch(
-    name: Annotated[AgentName, typer.Argument(metavar="claude|codex|opencode|qwen")],
+    name: Annotated[AgentName, typer.Argument(metavar="claude|codex|opencode|qwen|pi")],
     words: Annotated[list[str] | None, typer.Argument(metavar="[-- ARGS...]")] = None,
     model: options.Model = None,
     url: options.Url = None,
@@ -43,12 +45,16 @@ def launch(
     if warning := agent.context_warning(offer.context):
         print(f"warning: {warning}", file=sys.stderr)
     setup = agent.set_up(offer)
-    env = {k: v for k, v in os.environ.items() if k not in setup.unset} | setup.variables
+    kept = (key for key in os.environ if not any(fnmatch(key, gone) for gone in setup.unset))
+    env, flags = {key: os.environ[key] for key in kept} | setup.variables, list(setup.flags)
     with tempfile.TemporaryDirectory(prefix="llama-gateway-") as folder:
         for variable, text in setup.files.items():
             (file := Path(folder, f"{variable}.json")).write_text(text, encoding="utf-8")
             env[variable] = str(file)
-        raise typer.Exit(_run([program, *setup.flags, *(words or ())], env))
+        for flag, text in setup.scripts.items():
+            (file := Path(folder, f"{flag.strip('-')}.js")).write_text(text, encoding="utf-8")
+            flags += [flag, str(file)]
+        raise typer.Exit(_run([program, *flags, *(words or ())], env))
 
 
 def _run(command: list[str], env: dict[str, str]) -> int:

@@ -197,6 +197,32 @@ def for_lightrag(offer: Offer) -> str:
     return "\n".join([*lines, *(f"{k}={shlex.quote(str(v))}" for k, v in values.items())])
 
 
+def for_aider(offer: Offer) -> str:
+    names = {"model": offer.main, "weak-model": offer.in_mode("instruct")}
+    keys = {key: f"openai/{name}" for key, name in names.items()}
+    server = {"openai-api-base": offer.base, "openai-api-key": offer.key, "timeout": 3600}
+    habits = {"edit-format": "diff", "show-model-warnings": False}
+    history = {"max-chat-history-tokens": offer.context // 2}
+    return _as_yaml(["Merge into ~/.aider.conf.yml."], keys | server | habits | history, [])
+
+
+def for_cline(offer: Offer) -> str:
+    options = ["--baseurl", offer.base, "--apikey", offer.key, "--modelid", offer.main]
+    return "\n".join(
+        [
+            "# In the editor, give the provider `OpenAI Compatible` these values, and set",
+            f"# its context window to {offer.context}. For the command line, run this:",
+            shlex.join(["cline", "auth", "--provider", "openai-compatible", *options]),
+        ]
+    )
+
+
+def for_openai(offer: Offer) -> str:
+    values = {"BASE_URL": offer.base, "API_KEY": offer.key, "MODEL": offer.main}
+    heading = f"# For any client of OpenAI's API. The model's context is {offer.context} tokens."
+    return "\n".join([heading, *(f"export OPENAI_{k}={shlex.quote(v)}" for k, v in values.items())])
+
+
 def for_curl(offer: Offer) -> str:
     url = offer.remote.url
     key = offer.remote.key and re.sub(r'([$`"\\])', r"\\\1", offer.remote.key)

@@ -7,29 +7,7 @@ import typer
 
 from llama_gateway.cli import options
 from llama_gateway.errors import GatewayError
-
-_BY_CACHE_REASON = {
-    "tools-changed": "Tools stand at the top of the prompt. Connect MCP servers before a session, "
-    "and keep them as they are.",
-    "system-changed": "Keep dates, git status and the like out of the system message, or put them "
-    "in the newest turn.",
-    "history-changed": "The client or the template rewrote an earlier turn. If it was thinking "
-    "that went, set `chat_template_kwargs: {preserve_thinking: true}`.",
-    "options-changed": "Keep `chat_template_kwargs` and `cache_prompt` the same in a conversation.",
-    "evicted": "Raise `limits.warm_cache`, `limits.warm_cache_writes` or --cache-ram. The log says "
-    "if saving fails.",
-    "lost": "This happens once after a crash or a change of build. `status` has the last error.",
-    "unexplained": "None is known. The gateway's log says if saving or restoring failed.",
-}
-_BY_PHASE = {
-    "queued": "Others were ahead of it. Give it a high priority, or batch work a low one.",
-    "paused": "More urgent requests went first. Raise its priority, or set `preempt: false`.",
-    "loading": "The model had to load. `pinned: true` or a larger `max_loaded` keeps it in.",
-    "restoring": "It waited for the disk. Put `state_dir` on an SSD, or raise --cache-ram.",
-    "reading": "The prompt was new. `llama-gateway tune` can find a quicker micro-batch.",
-    "writing": "The reply was long. The `instruct` mode skips thinking, and `llama-gateway tune` "
-    "can find quicker drafting.",
-}
+from llama_gateway.telemetry.remedies import BY_CACHE_REASON, BY_PHASE
 
 
 def why(
@@ -92,7 +70,7 @@ def _explain(row: dict[str, Any]) -> str:
         )
     if row["status"] != 200:
         lines.append("Its client left before the end. Raise that client's time-out.")
-    remedies = [_BY_CACHE_REASON.get(row["cache_reason"])] if row["reread"] else []
+    remedies = [BY_CACHE_REASON.get(row["cache_reason"])] if row["reread"] else []
     if (longest := max(phases, key=phases.get)) != "reading" or not row["reread"]:
-        remedies += [_BY_PHASE[longest]] if phases[longest] >= 1 else []
+        remedies += [BY_PHASE[longest]] if phases[longest] >= 1 else []
     return "\n".join([*lines, *(f"Remedy: {remedy}" for remedy in remedies if remedy)])

@@ -214,6 +214,9 @@ class ModelSettings(Section):
     stall_timeout: v.Timeout = 120
     preempt: bool = True
     warm_cache: bool = True
+    steady_prompt: bool = True
+    remember_replies: bool = True
+    side_requests: bool = True
     rescue: Annotated[
         frozenset[Rescue], PlainValidator(_rescues), _json_types("boolean", "string", "array")
     ] = Field(

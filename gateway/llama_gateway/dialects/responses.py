@@ -1,9 +1,11 @@
 """OpenAI's Responses API, carried over chat: the engine's own route ignores schemas and effort."""
 
+from dataclasses import replace
 from typing import Any
 
 import orjson
 
+from llama_gateway.dialects import responses_compaction as compaction
 from llama_gateway.dialects.base import Dialect, Form
 from llama_gateway.dialects.fields import (
     as_object,
@@ -14,7 +16,6 @@ from llama_gateway.dialects.fields import (
     tool_call,
 )
 from llama_gateway.dialects.responses_tools import ToolTable, declares_tools
-from llama_gateway.dialects.responses_writer import ResponsesWriter
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
 
@@ -22,10 +23,9 @@ _TRANSLATED = ("input", "instructions", "max_output_tokens", "text", "tools", "p
 
 
 def read_request(body: Json) -> Json:
-    for field in ("previous_response_id", "conversation"):
-        if body.get(field):
-            problem = "The gateway stores no responses. Send the whole conversation in `input`."
-            raise InvalidRequest(problem, param=field)
+    if body.get("conversation"):
+        problem = "The gateway has no conversation objects. Use `previous_response_id`."
+        raise InvalidRequest(problem, param="conversation")
     request = {key: value for key, value in body.items() if key not in _TRANSLATED}
     instructions = as_text(body.get("instructions"), "instructions", "")
     messages = request["messages"] = (
@@ -36,7 +36,7 @@ def read_request(body: Json) -> Json:
     items = [{"role": "user", "content": items}] if isinstance(items, str) else items
     if not (items or instructions):
         raise InvalidRequest("`input` is required: a string, or an array of items.", param="input")
-    for index, item in enumerate(as_objects(items, "input")):
+    for index, item in compaction.since_compaction(as_objects(items, "input")):
         _add_item(messages, table, item, f"input[{index}]")
     if body.get("max_output_tokens") is not None:
         request["max_tokens"] = body["max_output_tokens"]
@@ -44,6 +44,9 @@ def read_request(body: Json) -> Json:
         request["tools"] = table.flat
     if isinstance(choice := body.get("tool_choice"), dict):
         request["tool_choice"] = _flat_choice(choice, table)
+    if compaction.has_trigger(items):
+        messages.append({"role": "user", "content": compaction.INSTRUCTION})
+        return request | {"tool_choice": "none"}
     if form := as_object(as_object(body.get("text"), "text").get("format"), "text.format"):
         has_schema = form.get("type") == "json_schema"
         request["response_format"] = (
@@ -79,8 +82,10 @@ def _add_item(messages: list[Json], table: ToolTable, item: Json, param: str) ->
         output = item.get("output")
         content = _parts(output, param) if isinstance(output, str | list) else _dumped(output)
         messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": content})
-    elif kind == "item_reference":
-        raise InvalidRequest("The gateway stores no items. Send the item itself.", param=param)
+    elif kind == "compaction":
+        messages.append(compaction.summary_message(item, param))
+    elif kind == compaction.TRIGGER["type"]:
+        pass  # It counts only as the last item. An earlier one has been answered.
     else:
         # One assistant turn arrives as several items.
         if not messages or messages[-1]["role"] != "assistant":
@@ -123,5 +128,6 @@ def _parts(content: Any, param: str) -> list[Json]:
 
 
 RESPONSES = Dialect(
-    Form.CHAT, ResponsesWriter, read_request, prompt_field="input", is_engines_own=False
+    Form.CHAT, compaction.CompactingWriter, read_request, prompt_field="input", is_engines_own=False
 )
+COMPACT = replace(RESPONSES, writer=compaction.CompactedWriter)

@@ -8,6 +8,7 @@ from llama_gateway.dialects.responses_tools import ToolTable
 from llama_gateway.dialects.wire import Json, named_event
 
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p")
+_ECHOED_IF_GIVEN = ("previous_response_id", "store")
 _STREAMS = {"thought": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 _ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
 
@@ -81,7 +82,7 @@ class ResponsesWriter(BlockWriter):
         return self._envelope() | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-            "output": list(map(self._item, self.blocks)),
+            "output": self.output(),
             "usage": {
                 "input_tokens": self.prompt_tokens,
                 "input_tokens_details": {
@@ -93,6 +94,9 @@ class ResponsesWriter(BlockWriter):
                 "total_tokens": self.prompt_tokens + self.output_tokens,
             },
         }
+
+    def output(self) -> list[Json]:
+        return list(map(self._item, self.blocks))
 
     def _envelope(self) -> Json:
         return {
@@ -106,6 +110,7 @@ class ResponsesWriter(BlockWriter):
             "tool_choice": self.request.get("tool_choice") or "auto",
             "parallel_tool_calls": bool(self.request.get("parallel_tool_calls")),
             **{key: self.request.get(key) for key in _ECHOED},
+            **{key: self.request[key] for key in _ECHOED_IF_GIVEN if key in self.request},
         }
 
     def _reasoning_tokens(self) -> int:

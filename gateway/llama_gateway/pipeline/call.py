@@ -1,6 +1,6 @@
 """A request as the pipeline sees it, free of HTTP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -38,7 +38,7 @@ class Body:
 
     def take(self) -> Json:
         """All of it, once."""
-        whole, self._whole = self.look(), {}
+        whole, self._whole, self.added = self.look(), {}, {}
         return whole
 
     def look(self) -> Json:
@@ -81,6 +81,14 @@ class Call:
         if said not in ("", "on", "true") and not is_off(said):
             raise InvalidRequest("X-Gateway-Rescue must be on or off.", param="X-Gateway-Rescue")
         return not is_off(said)
+
+    def owner(self, keys: Sequence[str]) -> str:
+        """Returns a name for the API key that was sent. Without keys, all clients are one."""
+        bearer = self.headers.get(b"authorization", b"").partition(b" ")[2].strip()
+        sent = (
+            key.decode(errors="replace") for key in (bearer, self.headers.get(b"x-api-key", b""))
+        )
+        return next((fingerprint(key) for key in sent if key in keys), "")
 
     @property
     def session(self) -> str:

@@ -4,14 +4,16 @@ A run ends with the reply's end, or with a `Continue` that says how the next one
 refused schema, a second answer in a format and the rescues all give one, and a crash repeats it.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from llama_gateway.config.settings import Rescue
 from llama_gateway.dialects.base import Dialect, Form
+from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.client import THOUGHT_CONTROL
 from llama_gateway.engine.instance import Instance
 from llama_gateway.engine.quirks import exact_match
-from llama_gateway.errors import EngineLost, InvalidRequest, SchemaRefused
+from llama_gateway.errors import ContextOverflow, EngineLost, InvalidRequest, SchemaRefused
 from llama_gateway.pipeline.attempts import Job, Paused
 from llama_gateway.pipeline.budget import budget_after_prefill, fit_budget
 from llama_gateway.pipeline.call import Call
@@ -37,6 +39,8 @@ class Generation(Job):
         self._call, self._dialect, self._lease = call, dialect, lease
         self._shaped, self._rescues = shaped, rescues
         self._streamed = bool(shaped.options.get("stream"))
+        self.on_overflow: Callable[[], Shaped | None] = lambda: None
+        """Gives a shorter request to try, if the prompt does not fit."""
         self._is_fitted = self._is_finished = False
         self._start_over()
 
@@ -50,6 +54,11 @@ class Generation(Job):
             self._take(step, instance)
             if step.gives_way:
                 raise Paused
+
+    @property
+    def message(self) -> Json | None:
+        """The finished chat reply, as the model wrote it."""
+        return self._transcript.as_message()
 
     def can_retry(self, instance: Instance) -> bool:
         resumer = self._resumer
@@ -108,6 +117,9 @@ class Generation(Job):
             may_outline = isinstance(refusal, SchemaRefused) and not transcript.has_output
             if may_outline and (outlined := outline_tools(self._shaped)):
                 return Continue(request=outlined)
+            is_overflow = isinstance(refusal, ContextOverflow) and not transcript.has_output
+            if is_overflow and (shorter := self.on_overflow()):
+                return Continue(request=await fit_budget(shorter, instance.client))
             if not self._step.is_optional:
                 raise
             await relay.end_for_the_engine("stop")

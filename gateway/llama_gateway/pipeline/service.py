@@ -1,4 +1,4 @@
-"""The path of a request: name a model and mode, shape, wait for a slot, relay."""
+"""The path of a request: name a model and mode, shape and rewrite, wait for a slot, relay."""
 
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -13,17 +13,14 @@ from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.client import EngineClient
 from llama_gateway.pipeline.attempts import SingleCall, run_job
 from llama_gateway.pipeline.call import Call
-from llama_gateway.pipeline.compaction import keep_threads_tools
 from llama_gateway.pipeline.generation import Generation
-from llama_gateway.pipeline.images import inline_images
 from llama_gateway.pipeline.overflow import refuse_long_text, refuse_overflow
+from llama_gateway.pipeline.preparation import Preparation
 from llama_gateway.pipeline.retrieval import Embedding, Reranking
 from llama_gateway.pipeline.whole_generation import WholeGeneration
 from llama_gateway.pool.lease import Lease
 from llama_gateway.pool.pool import Pool
 from llama_gateway.shaping.names import Target, resolve_target
-from llama_gateway.shaping.shape import shape
-from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.telemetry.records import Phase
 
 
@@ -34,30 +31,39 @@ class Service:
     async def generate(self, call: Call, dialect: Dialect) -> None:
         target = self._name(call, "chat")
         wants_rescues = call.wants_rescues()
+        if dialect is responses.COMPACT:
+            call.body.options["stream"] = call.body.added["stream"] = False
         writer = dialect.writer(call.body.options, target.name)
         call.reply.write_with(writer, streamed=call.body.options.get("stream") is True)
+        preparation = Preparation(self._pool, call, dialect, target)
         with self._admit(call, target) as lease:
             profile = await self._profile(call, lease)
-            shaped = await self._shape(call, dialect, target, lease, profile, writer.learn)
-            await refuse_overflow(shaped, lease.model, profile, dialect.prompt_field)
-            call.afterwards.append(
-                partial(lease.model.cache.judge, call.record, shaped, call.session)
-            )
-            call.afterwards.append(partial(self._pool.repeated_calls.check, call.record, shaped))
+            rewriting = await preparation.prepare(lease.model, profile, writer.learn)
+            given, shaped = rewriting.as_given, rewriting.request
+            await refuse_overflow(given, lease.model, profile, dialect.prompt_field)
             rescues = lease.model.keys.rescue if wants_rescues else frozenset()
-            job = (
-                WholeGeneration(call, dialect, target.name, shaped, lease, rescues)
-                if WholeGeneration.is_needed(shaped, dialect)
-                else Generation(call, dialect, shaped, lease, rescues)
+            job: Generation | WholeGeneration
+            if WholeGeneration.is_needed(shaped, dialect):
+                job = WholeGeneration(call, dialect, target.name, shaped, lease, rescues)
+            else:
+                job = Generation(call, dialect, shaped, lease, rescues)
+            job.on_overflow = rewriting.go_back
+            call.afterwards.extend(
+                [
+                    lambda: lease.model.cache.judge(call.record, rewriting.request, call.session),
+                    lambda: self._pool.repeated_calls.check(call.record, given),
+                    lambda: preparation.remember(rewriting, job.message, writer),
+                ]
             )
             await run_job(job, lease, call.record)
         await job.finish()
 
     async def explain(self, call: Call, dialect: Dialect) -> None:
         target = self._name(call, "chat")
+        preparation = Preparation(self._pool, call, dialect, target)
         with self._admit(call, target) as lease:
             profile = await self._profile(call, lease)
-            shaped = await self._shape(call, dialect, target, lease, profile)
+            shaped = (await preparation.prepare(lease.model, profile)).request
         await call.reply.send_json(
             {
                 "model": target.model,
@@ -125,36 +131,14 @@ class Service:
         await self._pool.admission.turn_to_parse(call.arrival)
         return profile
 
-    async def _shape(
-        self,
-        call: Call,
-        dialect: Dialect,
-        target: Target,
-        lease: Lease,
-        profile: Profile,
-        on_request: Callable[[Json], None] = lambda _: None,
-    ) -> Shaped:
-        keys, context = lease.model.keys, lease.model.supervisor.context
-        if dialect is responses.RESPONSES:
-            await keep_threads_tools(call, self._pool.thread_tools, may_write=keys.warm_cache)
-        request = call.body.take()
-        shaped = shape(request, dialect, target, keys, profile, context)
-        on_request(request)
-        del request  # Parsed, it is large, and an image may have to be waited for.
-        call.record.mode = shaped.mode
-        shaped = await inline_images(
-            shaped, self._pool.settings, call.arrival.size, has_projector=bool(profile.projector)
-        )
-        call.record.adjust(shaped.adjustments)
-        return shaped
-
     async def _use_template(
         self, call: Call, dialect: Dialect, use: Callable[[EngineClient, Json], Awaitable[object]]
     ) -> None:
         target = self._name(call, "chat")
+        preparation = Preparation(self._pool, call, dialect, target)
         with self._admit(call, target) as lease:
             profile = await self._profile(call, lease)
-            shaped = await self._shape(call, dialect, target, lease, profile)
+            shaped = (await preparation.prepare(lease.model, profile)).request
             job = SingleCall(lambda client: use(client, shaped.request))
             await run_job(job, lease, call.record)
         await call.reply.send_json(job.answer)

@@ -1,6 +1,7 @@
 """What a generation has produced so far. It makes several runs on the engine read as one."""
 
 from llama_gateway.dialects.base import Form
+from llama_gateway.dialects.fields import tool_call
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import EngineFault
 from llama_gateway.pipeline.totals import ADDED_UP, Totals, usage_of, with_rates
@@ -12,6 +13,8 @@ class Transcript:
     def __init__(self, form: Form, choices: int = 1, results: int = 1) -> None:
         self.reasoning: list[str] = []
         self.content: list[str] = []
+        self.calls: dict[int, tuple[list[str], list[str]]] = {}
+        """The pieces of each one's name and arguments."""
         self.last_piece = ""
         self.has_tool_call = False
         self.is_finished = False
@@ -69,6 +72,14 @@ class Transcript:
             if key in timings:
                 timings[key] = self._earlier.get(key, 0) + self._latest.get(key, 0)
         return with_rates(timings)
+
+    def as_message(self) -> Json | None:
+        """Returns a finished chat reply with one choice as an assistant message."""
+        if not self.is_finished or self._results > 1:
+            return None
+        calls = [tool_call("", *map("".join, pieces)) for pieces in self.calls.values()]
+        text = {"content": "".join(self.content), "reasoning_content": "".join(self.reasoning)}
+        return {"role": "assistant", **text, "tool_calls": calls}
 
     def begin_run(self) -> None:
         if self._first:
@@ -164,7 +175,11 @@ class Transcript:
             self._note(piece)
         for call in delta.get("tool_calls") or ():
             self.has_tool_call = True
-            self._note(call.get("function", {}).get("arguments"))
+            function = call.get("function", {})
+            name, arguments = self.calls.setdefault(call.get("index", 0), ([], []))
+            name.append(function.get("name") or "")
+            arguments.append(function.get("arguments") or "")
+            self._note(arguments[-1])
         if "role" in delta:
             if index in self._opened and not any(v for k, v in delta.items() if k != "role"):
                 return False

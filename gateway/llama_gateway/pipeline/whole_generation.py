@@ -1,5 +1,6 @@
 """A generation that the engine answers all at once."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llama_gateway.cache.reading import Outcome
@@ -11,6 +12,7 @@ from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.client import EngineClient
 from llama_gateway.engine.instance import Instance
 from llama_gateway.engine.quirks import exact_match
+from llama_gateway.errors import ContextOverflow
 from llama_gateway.pipeline.attempts import Job
 from llama_gateway.pipeline.budget import fit_budget
 from llama_gateway.pipeline.call import Call
@@ -41,6 +43,16 @@ class WholeGeneration(Job):
             Rescue.CALL_IN_TEXT
         }  # The others must see the reply as it grows.
         self._reply: Any = None
+        self.on_overflow: Callable[[], Shaped | None] = lambda: None
+        """Gives a shorter request to try, if the prompt does not fit."""
+
+    @property
+    def message(self) -> Json | None:
+        """The finished chat reply, if it has one choice."""
+        if not self._reply or len(self._choices) != 1:
+            return None
+        message: Json = {"reasoning_content": "", "tool_calls": []} | self._choices[0]["message"]
+        return message if all("function" in call for call in message["tool_calls"]) else None
 
     @staticmethod
     def is_needed(shaped: Shaped, dialect: Dialect) -> bool:
@@ -55,8 +67,13 @@ class WholeGeneration(Job):
     async def attempt(self, instance: Instance) -> None:
         shaped: Shaped | None = await fit_budget(self._shaped, instance.client)
         while shaped:
-            await self._run(instance, shaped)
-            shaped = self._pass_through_stages(shaped)
+            try:
+                await self._run(instance, shaped)
+            except ContextOverflow:
+                if not (shaped := self.on_overflow()):
+                    raise
+            else:
+                shaped = self._pass_through_stages(shaped)
         if custom_calls := CustomCalls.of(self._call.body.options):
             custom_calls.rewrite_reply(self._choices)
 

@@ -9,7 +9,9 @@ from llama_gateway.cache.warm_cache import SharedCache, Surroundings
 from llama_gateway.catalog.progress import Progress
 from llama_gateway.config.settings import Settings
 from llama_gateway.conversations.index import Conversations
+from llama_gateway.conversations.memories import Memories
 from llama_gateway.conversations.repeated_calls import RepeatedCalls
+from llama_gateway.conversations.store import TextStore
 from llama_gateway.conversations.thread_tools import ThreadTools
 from llama_gateway.engine.host import Host
 from llama_gateway.errors import Unavailable
@@ -40,8 +42,12 @@ class Pool:
         self.thread_tools = ThreadTools(settings.state_dir, host, background)
         self.recorder = Recorder(metrics, Journal(lambda: self.settings))
         self.conversations = Conversations(self.recorder.journal)
+        self.texts = TextStore(lambda: self.settings, host, background)
+        self.memories = Memories(self.texts)
         self.repeated_calls = RepeatedCalls()
-        self.cache = SharedCache(lambda: self.settings, host, metrics, self.conversations)
+        self.cache = SharedCache(
+            lambda: self.settings, host, metrics, self.conversations, self.texts
+        )
         self._around = Surroundings(self.cache, host, background, metrics, self._is_urgent_waiting)
         self._dispatcher = Dispatcher(
             self.models, Sizer(self.models, lambda: self.settings, host, background)
@@ -157,6 +163,7 @@ class Pool:
             model.supervisor.stop(save=save)
         began = now()
         await asyncio.gather(*(model.supervisor.next_stop() for model in self.models))
+        await self.texts.written()
         await self.cache.close(save=save, seconds_spent=now() - began)
 
     def _configure(self) -> None:
@@ -179,6 +186,7 @@ class Pool:
         while True:
             with suppress(OSError):
                 await self._host.offload(self.cache.disk.tidy)
+                await self._host.offload(self.texts.tidy)
             await asyncio.sleep(min(3600, max(self.settings.limits.warm_cache_age / 2, 1)))
             await self.cache.sweep()
 

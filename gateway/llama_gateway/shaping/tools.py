@@ -2,6 +2,7 @@
 
 import orjson
 
+from llama_gateway.catalog.profile import Profile
 from llama_gateway.dialects.fields import (
     as_object,
     as_objects,
@@ -47,6 +48,13 @@ def repair_tools(draft: Draft, *, has_call_token: bool) -> None:
         if choice == "none" and has_call_token and "logit_bias" not in body:
             body["logit_bias"] = [[CALL_TAG, False]]
             repairs["no-tool-call"] = "The engine would let a call through as text."
+
+
+def forbid_calls(tools: list[Json], profile: Profile) -> Json:
+    """Returns the fields that keep tools in the prompt of a request that offers none."""
+    has_call_token = profile.header and CALL_TAG in profile.header.code_markers
+    banned = {"logit_bias": [[CALL_TAG, False]]} if has_call_token else {}
+    return {"tools": tools, "tool_choice": "none", **banned}
 
 
 def _defer(draft: Draft, given: list[Json], tools: list[Json]) -> None:

@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import date, datetime
 from datetime import time as clock
@@ -79,6 +79,17 @@ class Journal:
         order = "duration" if query.slowest_first else "ended"
         page = sorted(distinct.values(), key=lambda row: -row[order])[: query.limit]
         return [_ADDED_FIELDS | row for row in page]
+
+    def rows_since(self, moment: float) -> Iterator[Json]:
+        """Yields every row of a request that has ended since then, in no order."""
+        moment = max(moment, time.time() - self._settings().limits.journal_age)
+        with self._lock:
+            unwritten = {(r["id"], r["ended"]): r for rows in self._unwritten for r in rows}
+        with suppress(*_TROUBLE):
+            for row in self._file.rows_since(moment):
+                unwritten.pop((row["id"], row["ended"]), None)
+                yield row
+        yield from (row for row in unwritten.values() if row["ended"] >= moment)
 
     def _count(self, row: Json) -> None:
         with self._lock:

@@ -23,7 +23,7 @@ async def keep_threads_tools(call: Call, threads: ThreadTools, *, may_write: boo
         return
     said = headers.get(b"x-codex-turn-metadata", b"") + orjson.dumps(options.get("client_metadata"))
     if _COMPACTION.search(said) and (tools := await threads.recall(thread)):
-        call.body.added = {"tools": tools, "tool_choice": "none"}
+        call.body.added |= {"tools": tools, "tool_choice": "none"}
         call.record.adjust(
             {"tools-kept": "The thread's tools stay in the prompt, and none is called."}
         )

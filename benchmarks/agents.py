@@ -1,0 +1,130 @@
+"""A scripted working hour of each real agent, by the engine's count. Run: make bench-agents
+
+Each hour runs twice. First the gateway rewrites nothing and keeps no files, which leaves the
+engine's own cache; the lines of those prompts that no earlier one had are the "new" tokens.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from llama_gateway.cli.tables import print_table
+from tests.support import agents
+from tests.support.running import Gateway, run_command
+from tests.support.workloads import tokens_read
+
+PASTED = Path(re.__file__).read_text()[:10_000].replace("@", "")
+ENGINE_ALONE = dict.fromkeys(
+    ("steady_prompt", "remember_replies", "side_requests", "warm_cache"), False
+)
+# These two time zones are always on different days.
+TODAY, TOMORROW = "Etc/GMT+12", "Etc/GMT-14"
+# How each starts a sub-agent, and the flags for another mode and for the way back.
+AGENTS = {
+    "claude": (("Agent", "prompt", "Explore"), ["--permission-mode", "plan"], []),
+    "codex": (("spawn_agent", "message", "Explore"), ["-c", 'sandbox_mode="workspace-write"'], []),
+    "opencode": (("task", "subagent_type", "general"), ["--agent", "plan"], ["--agent", "build"]),
+    "qwen": (("agent", "prompt", "Explore"), ["--approval-mode", "plan"], []),
+    "hermes": (("delegate_task", "goal", "Explore"), [], []),
+}
+
+
+class HermesSession(agents.Session):
+    def _launch(self, words, project, variables):
+        options = ["--url", self.gateway.url, "--api-key", "sesame"]
+        settings = run_command(self.folder, "connect", "hermes", *options).stdout
+        (self.folder / "home/config.yaml").write_text(settings + agents.HERMES_OFFLINE)
+        launch = super()._launch(
+            words, project, variables | {"HERMES_HOME": str(self.folder / "home")}
+        )
+        return launch | {"args": [agents.TOOLS / "clients/hermes/bin/hermes", "chat", *words]}
+
+
+def steps_of(session, name):
+    """Yields each step's name once it has run."""
+    _, other_mode, back = AGENTS[name]
+    hermes = ["-Q", "-q"], ["-Q", "--continue", "-q"], None
+    first, again, compact = hermes if name == "hermes" else getattr(agents, name)(session)
+    (project := session.folder / "one").mkdir()
+    (project / "a.txt").write_text("one")
+    commit = (
+        "git init -q && git add . && git -c user.name=a -c user.email=a@example.org commit -qm a"
+    )
+    subprocess.run(commit, shell=True, cwd=project, check=True)
+
+    def say(text, flags=(), start=again):
+        words = [*start, *flags] if name == "opencode" else [*flags, *start]
+        session.run(*words, text, may_fail=True)
+
+    session.variables["TZ"] = TODAY
+    say("Begin.", start=first)
+    yield "first turn"
+    say(f"Read this: {PASTED}")
+    say("Go on.")
+    yield "turns"
+    say("Plan it.", other_mode)
+    say("Do it.", back)
+    yield "mode"
+    session.variables["TZ"] = TOMORROW
+    say("Good morning.")
+    yield "date"
+    (project / "a.txt").write_text("two")
+    say("I have edited a file.")
+    yield "edit"
+    say("Have it looked at. [tool]")
+    say("Thanks. [hello]")
+    yield "sub-agent"
+    session.restart()
+    session.counted = tokens_read(session.gateway)
+    say("I am back.")
+    yield "restart"
+    if compact:
+        compact()
+        say("And now?")
+        yield "compaction"
+
+
+def hour(name, keys):
+    """The tokens read in each step, and those in lines that had not been sent before."""
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        (prompts := (folder := Path(scratch)) / "prompts").mkdir()
+
+        def start(config, key):
+            return stack.enter_context(Gateway(folder, config, key=key))
+
+        kind = HermesSession if name == "hermes" else agents.Session
+        session = kind(
+            start, folder, name, AGENTS[name][0], args=f"--log-prompts-dir {prompts}", **keys
+        )
+        session.counted, seen, figures = tokens_read(session.gateway), set(), {}
+        for step in steps_of(session, name):
+            lines = {}
+            for path in sorted(prompts.iterdir()):
+                lines |= dict.fromkeys(re.split(r"\n|\\n", path.read_text(errors="replace")))
+                path.unlink()
+            text = "\n".join(line for line in lines if line not in seen)
+            seen |= lines.keys()
+            new = len(
+                session.gateway.http.post("/tokenize", json={"content": text}).json()["tokens"]
+            )
+            before, session.counted = session.counted, tokens_read(session.gateway)
+            figures[step] = session.counted - before, new
+        return figures
+
+
+def main(names):
+    for name in names or AGENTS:
+        alone, ours = hour(name, ENGINE_ALONE), hour(name, {})
+        rows = [
+            {name: step, "new": new, "engine alone": read, "gateway": ours[step][0]}
+            for step, (read, new) in alone.items()
+        ]
+        totals = {key: sum(row[key] for row in rows) for key in ("new", "engine alone", "gateway")}
+        print_table([*rows, {name: "all", **totals}])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

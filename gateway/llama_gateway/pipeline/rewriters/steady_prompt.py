@@ -1,0 +1,126 @@
+"""Keeps the text that the model has read when a small part of it changes, and tells it the change.
+
+That is done for the system message, the tools, and the reminders that agents put into earlier user
+messages. Each change is described against the version that was read, so a rewind loses none.
+"""
+
+import orjson
+
+from llama_gateway.conversations import changes
+from llama_gateway.conversations.memory import Note, text_in
+from llama_gateway.conversations.sketches import first_difference
+from llama_gateway.dialects.wire import Json
+from llama_gateway.pipeline.rewriters.draft import FEWEST_SPARED_TOKENS, PromptDraft
+
+# A change is small if its note is no more than this share of what would be read again, and if no
+# more than this share of the system text is gone or new.
+_MOST_NOTE_SHARE, _MOST_SYSTEM_SHARE = 1 / 8, 1 / 3
+_MOST_NOTES = 24
+_SIDE_INSTRUCTIONS = "For this request, these instructions take the place of the system message:"
+
+
+def keep_steady(draft: PromptDraft, *, may_change_system: bool, is_side_request: bool) -> None:
+    """`is_side_request` lets a wholly different system message become a note too."""
+    memory = draft.memory
+    notes = [note for note in memory.notes if note.message < draft.shared]
+    told = {subject: text for note in notes for subject, text in note.changes.items()}
+    head = _changes_in_head(draft, may_change_system, is_side_request)
+    asking = [n for n, message in enumerate(draft.messages) if message["role"] != "assistant"]
+    if head is None or len(notes) >= _MOST_NOTES or not asking:
+        return
+    if "calls" in head:  # What was told of single tools is not undone by that.
+        head = {
+            subject: text for subject, text in told.items() if subject.startswith("tool")
+        } | head
+    news = _untold(head, {s: text for s, text in told.items() if not s.startswith("message")})
+    if news and not _is_worth_a_note(draft, news, _bytes_spared_in_head(draft), is_side_request):
+        return
+    draft.system, draft.tools = memory.system, memory.tools
+    news |= _keep_reminders(draft, told)
+    draft.notes = [*notes, Note(message=asking[-1], changes=news)] if news else notes
+    if draft.notes:
+        reason = "The model keeps the text that it has read, and is told of changes in a note."
+        draft.adjustments["steady-prompt"] = reason
+
+
+def with_notes(draft: PromptDraft) -> list[Json]:
+    """Returns the messages with each note in its place."""
+    messages = list(draft.messages)
+    for note in draft.notes:
+        message, text = messages[note.message], changes.note_text(note.changes.values())
+        if isinstance(content := message["content"], str):
+            content = f"{content}\n\n{text}"
+        else:
+            content = [*content, {"type": "text", "text": f"\n{text}"}]
+        messages[note.message] = message | {"content": content}
+    return messages
+
+
+def _changes_in_head(
+    draft: PromptDraft, may_change_system: bool, is_side_request: bool
+) -> dict[str, str] | None:
+    """Describes how the system message and the tools differ. None if that cannot be done."""
+    memory, found = draft.memory, {}
+    read, wanted = (text_in(m["content"]) if m else "" for m in (memory.system, draft.system))
+    if read != wanted:
+        found["system"] = changes.in_text("The system message", read, wanted)
+        both = set(read.splitlines()) ^ set(wanted.splitlines())
+        is_small = sum(map(len, both)) <= _MOST_SYSTEM_SHARE * min(len(read), len(wanted))
+        if not (is_small and may_change_system and found["system"]):
+            if not is_side_request:
+                return None
+            found["system"] = f"{_SIDE_INSTRUCTIONS}\n{wanted}"
+    old, new = (
+        {t["function"]["name"]: t["function"] for t in ts} for ts in (memory.tools, draft.tools)
+    )
+    if new and not old:  # The model has not been shown how to write a call.
+        return None
+    if old and not new:
+        return found | {"calls": "No function is available now. Do not call any."}
+    found |= {f"tool {name}": changes.in_tool(old.get(name), new.get(name)) for name in old | new}
+    return {subject: text for subject, text in found.items() if text}
+
+
+def _untold(current: dict[str, str], told: dict[str, str]) -> dict[str, str]:
+    """Returns what the model must still be told, which includes that a change has been undone."""
+    current = {subject: changes.undone(subject) for subject in told} | current
+    return {subject: text for subject, text in current.items() if told.get(subject) != text}
+
+
+def _bytes_spared_in_head(draft: PromptDraft) -> int:
+    """Returns the known bytes that follow the first difference. Tools come before the system's."""
+    memory = draft.memory
+    read, wanted = (
+        orjson.dumps([one.tools, one.system], option=orjson.OPT_SORT_KEYS)
+        for one in (memory, draft)
+    )
+    after = len(wanted) - first_difference(read, wanted)
+    is_other_system = not memory.system or not draft.system
+    return (0 if is_other_system and not draft.tools else after) + draft.shared_bytes_from(0)
+
+
+def _is_worth_a_note(
+    draft: PromptDraft, news: dict[str, str], spared_bytes: int, is_side_request: bool
+) -> bool:
+    size = sum(map(len, news.values()))
+    if is_side_request:  # Its instructions must be read either way, so only the history counts.
+        spared_bytes = draft.shared_bytes_from(0)
+    is_small = size <= spared_bytes * (1 if is_side_request else _MOST_NOTE_SHARE)
+    return is_small and draft.tokens_in(spared_bytes) >= FEWEST_SPARED_TOKENS
+
+
+def _keep_reminders(draft: PromptDraft, told: dict[str, str]) -> dict[str, str]:
+    """Puts back the messages whose reminders have changed, and returns what is to be told."""
+    news: dict[str, str] = {}
+    for index, read in sorted(draft.memory.reminded.items()):
+        if index >= draft.shared:
+            break
+        subject, texts = f"message {index}", (read["content"], draft.messages[index]["content"])
+        change = changes.in_text("A reminder in an earlier message", *map(text_in, texts))
+        before = {subject: told[subject]} if subject in told else {}
+        untold = _untold({subject: change} if change else {}, before)
+        if untold and not _is_worth_a_note(draft, untold, draft.shared_bytes_from(index), False):
+            break  # From here on, all is read again.
+        draft.messages[index] = read
+        news |= untold
+    return news

@@ -1,0 +1,181 @@
+"""Real coding agents, run through `launch` with no telemetry."""
+
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import termios
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support import resources
+from tests.support.running import COMMAND, config_of, wait_for
+
+TOOLS = Path(__file__).parents[2] / ".tools"
+MCP = [sys.executable, str(Path(__file__).parents[1] / "clients/mcp_weather.py")]
+CONTEXT = 131072
+ANSWERED = "The tool has answered."
+OFFLINE = {
+    "PATH": f"{TOOLS}/agents/node_modules/.bin:{TOOLS}/node/bin:/usr/bin:/bin",
+    **dict.fromkeys(
+        [
+            "DO_NOT_TRACK",
+            "DISABLE_TELEMETRY",
+            "DISABLE_AUTOUPDATER",
+            "OPENCODE_DISABLE_MODELS_FETCH",
+            "OPENCODE_DISABLE_DEFAULT_PLUGINS",
+            "OPENCODE_DISABLE_AUTOUPDATE",
+            "PI_OFFLINE",
+            "HERMES_DISABLE_LAZY_INSTALLS",
+            "CLINE_TELEMETRY_DISABLED",
+            "CLINE_NO_AUTO_UPDATE",
+        ],
+        "1",
+    ),
+    "TIRITH_ENABLED": "0",
+    "ENABLE_TOOL_SEARCH": "false",  # The scripted model cannot search for a tool and then call it.
+}
+HERMES_OFFLINE = """
+model_catalog: {enabled: false}
+security: {allow_lazy_installs: false, tirith_enabled: false}
+"""
+QWEN_SETTINGS = {
+    "privacy": {"usageStatisticsEnabled": False},
+    "general": {"enableAutoUpdate": False},
+}
+
+
+class Terminal:
+    def __init__(self, descriptor):
+        self._descriptor, self._output = descriptor, b""
+
+    @property
+    def text(self):
+        """All that was shown, without control sequences and spaces."""
+        while select.select([self._descriptor], [], [], 0)[0]:
+            self._output += os.read(self._descriptor, 65536)
+        return re.sub(r"\x1b\[[\d;?<>= ]*[a-zA-Z]|\s", "", self._output.decode(errors="replace"))
+
+    def await_text(self, *texts):
+        """Waits for one of these."""
+        try:
+            wait_for(lambda: any(text.replace(" ", "") in self.text for text in texts), timeout=150)
+        except AssertionError:
+            raise AssertionError(f"no {texts} in {self.text[-1500:]}") from None
+
+    def type(self, keys):
+        os.write(self._descriptor, keys.encode())
+
+
+class Session:
+    def __init__(self, start, folder, agent, call, **keys):
+        self.agent, self.folder, self.calls = agent, folder, folder / "calls"
+        model = {"model": resources.model_for_agents(*call), "context": CONTEXT, "args": "-tb 2"}
+        model |= {"rescue": True, **keys}
+        fast = {"mode": "instruct", "priority": "high", "max_tokens": 512}
+        config = config_of(models={"qwen": model}, aliases={"fast": fast}, api_keys=["sesame"])
+        self._start = lambda: start(config, key="sesame").ready()
+        self.gateway, self.variables = self._start(), {}
+        (folder / "home/.qwen").mkdir(parents=True)
+        (folder / "home/.qwen/settings.json").write_text(json.dumps(QWEN_SETTINGS))
+
+    def restart(self):
+        assert self.gateway.stop() == 0
+        self.gateway = self._start()
+
+    def run(self, *words, project="one", may_fail=False, **variables):
+        result = subprocess.run(
+            **self._launch(words, project, variables),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert may_fail or not result.returncode, result.stdout + result.stderr[-2000:]
+        return result.stdout
+
+    @contextmanager
+    def terminal(self, *words):
+        """The agent as a person starts it."""
+        ours, theirs = os.openpty()
+        termios.tcsetwinsize(theirs, (50, 160))
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+        launch = self._launch(words, "one", {"TERM": "xterm-256color"})
+        with subprocess.Popen(**launch, **streams, start_new_session=True) as process:
+            try:
+                yield Terminal(ours)
+            finally:
+                os.killpg(process.pid, signal.SIGKILL)
+                os.close(ours)
+                os.close(theirs)
+
+    def _launch(self, words, project, variables):
+        (self.folder / project).mkdir(exist_ok=True)
+        options = ["--url", self.gateway.url, "--api-key", "sesame"]
+        return {
+            "args": [*COMMAND, "launch", self.agent, *options, "--", *words],
+            "env": OFFLINE | {"HOME": str(self.folder / "home"), **self.variables, **variables},
+            "cwd": self.folder / project,
+        }
+
+    def requests(self):
+        """Of the main model, oldest first."""
+        rows = self.gateway.http.get("/admin/requests").json()["requests"]
+        assert {row["status"] for row in rows} <= {200, 499}, rows
+        return [
+            row
+            for row in reversed(rows)
+            if row["name"] == "qwen:coding" and "side-request" not in row["adjustments"]
+        ]
+
+
+def read(row):
+    return row["tokens"]["prompt"] - row["tokens"]["cached"]
+
+
+def claude(session):
+    server = {"command": MCP[0], "args": [MCP[1], str(session.calls)]}
+    common = ["--mcp-config", json.dumps({"mcpServers": {"weather": server}})]
+    common += ["--allowedTools", "mcp__weather", "-p"]
+    return common, [*common, "-c"], lambda: session.run(*common, "-c", "/compact")
+
+
+def codex(session):
+    settings = {
+        "analytics.enabled": False,
+        "feedback.enabled": False,
+        "check_for_update_on_startup": False,
+        "mcp_servers.weather.command": MCP[0],
+        "mcp_servers.weather.args": [MCP[1], str(session.calls)],
+    }
+    common = [word for k, v in settings.items() for word in ("-c", f"{k}={json.dumps(v)}")]
+    first = [*common, "exec", "--skip-git-repo-check"]
+    again = [*first, "resume", "--last"]
+    full = ["-c", "model_auto_compact_token_limit=15000"]
+    return first, again, lambda: session.run(*full, *again, "[hello]")
+
+
+def opencode(session):
+    def compact():
+        # Full at the last turn's size, and no longer once the history is a summary.
+        full = session.requests()[-1]["tokens"]["prompt"]
+        limit = {"limit": {"context": CONTEXT, "input": CONTEXT, "output": 32000}}
+        settings = {
+            "compaction": {"reserved": CONTEXT - full, "tail_turns": 0},
+            "provider": {"llama-gateway": {"models": {"qwen:coding": limit}}},
+        }
+        (file := session.folder / "full.json").write_text(json.dumps(settings))
+        session.run("run", "-c", "[hello]", OPENCODE_CONFIG=str(file))
+
+    return ["run"], ["run", "-c"], compact
+
+
+def qwen(session):
+    return ["-p"], ["-c", "-p"], lambda: session.run("-c", "-p", "/compress")
+
+
+def pi(session):
+    return ["-p"], ["-c", "-p"], None
