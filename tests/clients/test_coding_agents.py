@@ -112,3 +112,38 @@ def test_client_answers_with_what_connect_prints(start, tmp_path, client):
     options = {"env": OFFLINE | {"HOME": str(home)}, "cwd": home, "stdin": subprocess.DEVNULL}
     said = subprocess.run(["sh", "-c", scripts[client]], capture_output=True, text=True, **options)
     assert GREETING in said.stdout, said
+
+
+ENTER, DOWN = "\r", "\x1b[B"
+# What each agent shows on its way to the prompt, and the keys that a person presses there.
+FIRST_SCREENS = {
+    claude: [("text style", ENTER), ("Security notes", ENTER), ("trust this folder", DOWN + ENTER)],
+    codex: [],
+    opencode: [],
+    qwen: [],
+    pi: [],
+}
+PROMPTS = {
+    claude: "for shortcuts",
+    codex: "for shortcuts",
+    opencode: "Ask anything",
+    qwen: "Type your message",
+    pi: "qwen:coding",
+}
+
+
+@pytest.mark.parametrize("agent", CALLS)
+def test_agent_answers_in_a_terminal_with_its_defaults(start, tmp_path, agent):
+    session = Session(start, tmp_path, agent.__name__, CALLS[agent])
+    (settings := tmp_path / "home/.codex/config.toml").parent.mkdir()
+    settings.write_text("check_for_update_on_startup = false\n[analytics]\nenabled = false\n")
+    with session.terminal() as terminal:
+        for screen, keys in FIRST_SCREENS[agent]:
+            terminal.await_text(screen)
+            terminal.press(keys)
+        terminal.await_text(PROMPTS[agent])
+        terminal.press("Greetings")
+        terminal.await_text("Greetings")
+        terminal.press(ENTER)
+        terminal.await_text("tiny model.")
+    assert session.requests()

@@ -55,9 +55,12 @@ class Terminal:
     @property
     def text(self):
         """All that was shown, without control sequences and spaces."""
+        self._read()
+        return re.sub(r"\x1b\[[\d;?<>= ]*[a-zA-Z]|\s", "", self._output.decode(errors="replace"))
+
+    def _read(self):
         while select.select([self._descriptor], [], [], 0)[0]:
             self._output += os.read(self._descriptor, 65536)
-        return re.sub(r"\x1b\[[\d;?<>= ]*[a-zA-Z]|\s", "", self._output.decode(errors="replace"))
 
     def await_text(self, *texts):
         """Waits for one of these."""
@@ -66,8 +69,14 @@ class Terminal:
         except AssertionError:
             raise AssertionError(f"no {texts} in {self.text[-1500:]}") from None
 
-    def type(self, keys):
-        os.write(self._descriptor, keys.encode())
+    def press(self, keys):
+        """Types once the screen is still, since agents drop keys that come while they draw."""
+        for key in re.findall(r"\x1b\[.|\r|[^\r\x1b]+", keys):
+            for _ in range(20):
+                if not select.select([self._descriptor], [], [], 1)[0]:
+                    break
+                self._read()
+            os.write(self._descriptor, key.encode())
 
 
 class Session:
