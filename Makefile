@@ -8,7 +8,7 @@ FALLBACK_TESTS := $(addprefix tests/,cache/test_files.py cache/test_warm_cache.p
 	engine/test_capabilities.py)
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: run test test-fallback engine test-clients test-deploy bench bench-day bench-engines bench-hour bench-agents bench-notes bench-rescues bench-sharing soak lint schema lock
+.PHONY: run test test-fallback engine test-clients test-deploy test-windows test-image tools bench bench-day bench-engines bench-hour bench-agents bench-notes bench-rescues bench-sharing soak lint schema lock
 
 run: .venv/.runtime
 	@exec $(BIN)/llama-gateway serve $(ARGS)
@@ -35,6 +35,19 @@ test-clients: .venv/.dev .tools/clients/.installed .tools/agents/.installed .too
 test-deploy: .venv/.dev .tools/compose/.complete
 	$(BIN)/python -m tests.support.resources
 	$(LOOPBACK_ONLY) $(BIN)/pytest -n 2 -m deploy $(ARGS)
+
+test-windows: .venv/.dev
+	$(BIN)/python -m tests.support.wine
+	$(BIN)/pytest -m windows tests/windows $(ARGS)
+
+# The base has no other libraries than the engine that `make engine` builds needs.
+test-image: export TEST_ENGINE := 1.0.0
+test-image: .venv/.dev .tools/debian/.complete
+	$(BIN)/pytest -m image tests/deploy/test_image.py $(ARGS)
+
+# Everything that the tests download, but for the engines.
+tools: .tools/clients/.installed .tools/agents/.installed .tools/ollama/.complete .tools/compose/.complete .tools/debian/.complete
+	$(BIN)/python -m tests.support.wine
 
 bench bench-agents bench-day bench-hour bench-notes bench-sharing: export TEST_ENGINE ?= 1.0.0
 
@@ -73,6 +86,8 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict gateway
+	$(BIN)/mypy --strict --platform win32 --cache-dir .mypy_cache/win32 gateway
+	$(BIN)/mypy --strict --platform darwin --cache-dir .mypy_cache/darwin gateway
 	$(BIN)/lint-imports
 
 schema: .venv/.runtime
@@ -126,6 +141,12 @@ $(BIN)/pip:
 # Debian 12's is too old.
 .tools/compose/.complete: | .venv/.dev
 	$(BIN)/python -m tests.support.programs $(abspath $(@D)) 'docker-compose >=2.23'
+	@touch $@
+
+.tools/debian/.complete:
+	rm -rf $(@D) && mkdir -p $(@D)
+	debootstrap --variant=minbase --include=libgomp1,ca-certificates,curl,python3-venv bookworm $(@D) >/dev/null
+	rm -f $(@D)/var/cache/apt/archives/*.deb
 	@touch $@
 
 .tools/ollama/.complete: | .venv/.dev

@@ -39,8 +39,8 @@ def wordings(read, wanted, line):
     """The last user message, as a function of its question."""
     ours = changes.note_text([changes.in_text("The system message", read, wanted)])
     return {
-        "the same, after the question": lambda question: f"{question}\n\n{ours}",
-        "the same, before the question": lambda question: f"{ours}\n\n{question}",
+        "old and new lines, after the question": lambda question: f"{question}\n\n{ours}",
+        "old and new lines, before the question": lambda question: f"{ours}\n\n{question}",
         "only the new line, after": lambda question: (
             f"{question}\n\n[System message]\nUpdate:\n{line}"
         ),

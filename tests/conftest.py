@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import resources
+from tests.support import facts, resources
 from tests.support.running import Gateway, config_of
 from tests.support.stand_in import StandIn
 
@@ -24,6 +24,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_sessionstart(session):
     """Downloads happen here, where no test's time-out runs."""
     resources.fetch_engines()
+    facts.binary()  # Its probe cannot run inside the event loop of a test.
 
 
 def pytest_runtest_setup(item):

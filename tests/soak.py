@@ -26,6 +26,7 @@ from tests.support.secret_words import SecretWord, real_model
 
 CLIENTS = 32
 HANG_SECONDS = 180
+REQUESTS_PER_PAUSE = 270
 REQUESTS_PER_RELOAD = 250
 FEWEST_TO_WARM_UP = 300  # Both chat models have served by then, and there has been a reload.
 FAULTS_PER_COMPARISON = 16
@@ -208,8 +209,16 @@ class Soak:
             if self.outcomes["reloads"] < self.sent // REQUESTS_PER_RELOAD:
                 self.outcomes["reloads"] += 1
                 self.gateway.write_config(config(self.outcomes["reloads"]))
+            if self.outcomes["pauses of the gateway"] < self.sent // REQUESTS_PER_PAUSE:
+                self.outcomes["pauses of the gateway"] += 1
+                await asyncio.to_thread(self.pause)
             if self.faults_due:
                 await asyncio.to_thread(self.strike)
+
+    def pause(self):
+        self.gateway.http.post("/admin/pause").raise_for_status()
+        assert not self.process.children()
+        self.gateway.http.post("/admin/resume").raise_for_status()
 
     def strike(self):
         models = self.gateway.http.get("/admin/status").json()["models"]
@@ -282,7 +291,7 @@ def main(total=10_000, faults=100):
         except BaseException:
             print(*(x for x in gateway.log.splitlines()[-300:] if " 499 " not in x), sep="\n")
             raise
-        soak.outcomes["pauses"] = int(gateway.metric("gateway_preemptions_total"))
+        soak.outcomes["pauses of a reply"] = int(gateway.metric("gateway_preemptions_total"))
         soak.outcomes["launches"] = gateway.log.count("is ready after")
         soak.outcomes["saves"] = gateway.log.count("saved a conversation")
         soak.outcomes["restores"] = gateway.log.count("restored a conversation")

@@ -20,6 +20,7 @@ from llama_gateway.engine.host import Host
 from llama_gateway.errors import GatewayError
 from llama_gateway.launch.builds.store import with_chosen_engine
 from llama_gateway.launch.preparation import check_flags
+from llama_gateway.pool.pausing import Pauses
 from llama_gateway.pool.pool import Pool
 from llama_gateway.pool.reloading import Reloader
 from llama_gateway.pool.status import Monitor
@@ -51,10 +52,10 @@ def run_gateway(
 
 def _new_loop() -> asyncio.AbstractEventLoop:
     if sys.platform == "win32":
-        return asyncio.new_event_loop()
-    import uvloop
-
-    return uvloop.new_event_loop()
+        from llama_gateway.windows import new_event_loop
+    else:
+        from uvloop import new_event_loop
+    return new_event_loop()
 
 
 class _Gateway:
@@ -62,14 +63,16 @@ class _Gateway:
         self._background = background = Background()
         self._pool = pool = Pool(with_chosen_engine(settings), Metrics(), Host(), background)
         self._reloader = reloader = Reloader(source, pool)
-        monitor = Monitor(pool, background, lambda: reloader.error)
+        self._pauses = pauses = Pauses(pool)
+        monitor = Monitor(pool, background, lambda: reloader.error, pauses.describe)
         self._calls = calls = Calls(pool)
-        main = calls.main_app(build_routes(pool, monitor, Updater(pool, reloader)))
+        main = calls.main_app(build_routes(pool, monitor, Updater(pool, reloader), pauses))
         self._servers = [Server(main, lambda: pool.settings, pool.recorder)]
         if settings.ollama_listen:
             ollama = calls.ollama_app(build_ollama_routes(pool, monitor))
             self._servers += [Server(ollama, lambda: pool.settings, pool.recorder, is_ollama=True)]
         self._stop, self._stop_now = asyncio.Event(), asyncio.Event()
+        self._is_window_closing = False
 
     async def run(self, listeners: list[socket.socket]) -> None:
         self._handle_signals()
@@ -84,6 +87,8 @@ class _Gateway:
 
     async def _serve(self, listeners: list[socket.socket]) -> None:
         async with self._background.running(), asyncio.TaskGroup() as group:
+            await self._pauses.check()  # Before any request can load a model.
+            self._background.spawn(self._pauses.watch, "Watching for a pause")
             for server, listener in zip(self._servers, listeners, strict=True):
                 group.create_task(server.serve([listener]))
             working = group.create_task(self._work())
@@ -112,7 +117,8 @@ class _Gateway:
             log.info("Stopping once running requests end. Press Ctrl-C again to stop at once.")
 
         async def gently() -> None:
-            await self._calls.drain(self._pool.settings.shutdown_grace)
+            grace = 0 if self._is_window_closing else self._pool.settings.shutdown_grace
+            await self._calls.drain(grace)
             await self._pool.close(save=True)
             self._stop_now.set()
 
@@ -131,7 +137,14 @@ class _Gateway:
                 self._stop_now if self._stop.is_set() and number == signal.SIGINT else self._stop
             ).set()
 
+        def on_window_closing() -> None:
+            self._is_window_closing = True
+            self._stop.set()
+
         if sys.platform == "win32":
+            from llama_gateway.windows import when_window_closes
+
+            when_window_closes(lambda: loop.call_soon_threadsafe(on_window_closing))
             for number in (signal.SIGINT, signal.SIGBREAK):
                 signal.signal(number, lambda n, _: loop.call_soon_threadsafe(on_signal, n))
         else:

@@ -3,7 +3,10 @@
 import hashlib
 import logging
 import os
+import sys
 import tempfile
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -42,9 +45,35 @@ def write_atomically(path: Path, data: bytes) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        Path(partial).replace(path)
+        _replace(Path(partial), path, data)
     finally:
         Path(partial).unlink(missing_ok=True)
+
+
+def _replace(partial: Path, path: Path, data: bytes) -> None:
+    """Windows refuses to replace a file that a reader has open, but lets it be written."""
+    try:
+        once_released(lambda: partial.replace(path), seconds=0.5)
+    except PermissionError:
+        if sys.platform != "win32":
+            raise
+        path.write_bytes(data)
+
+
+def once_released(change: Callable[[], object], seconds: float) -> None:
+    """Changes a file. On Windows, it waits so long for other programs to close that file."""
+    deadline = time.monotonic() + (seconds if sys.platform == "win32" else 0)
+    while time.monotonic() < deadline:
+        with suppress(PermissionError):
+            change()
+            return
+        time.sleep(0.05)
+    change()
+
+
+def change_time_ns(facts: os.stat_result) -> int:
+    """Returns when a file last changed. On Windows, `st_ctime` is when it was first made."""
+    return facts.st_mtime_ns if sys.platform == "win32" else facts.st_ctime_ns
 
 
 def read_record(path: Path, shape: type[Record]) -> Record | None:

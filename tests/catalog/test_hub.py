@@ -1,15 +1,20 @@
 """What an `hf:` name means, and how its files arrive."""
 
 import json
+import subprocess
+import sys
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
+import httpx
 import pytest
 
+from llama_gateway.catalog.hub import _patiently
 from llama_gateway.catalog.naming import choose_draft, choose_files
 from llama_gateway.config.source import HubFile, parse_source
 from tests.support import resources
-from tests.support.running import GREETING, config_of, run_command, wait_for
+from tests.support.running import GREETING, config_of, environment, run_command, wait_for
 from tests.support.web import COMMIT, Hub
 
 MODEL = resources.model("mtp")
@@ -139,3 +144,46 @@ def test_check_reads_only_the_header_and_judges_each_quant(tmp_path, hub, stand_
     assert hub.bytes_sent < SIZE / 3
     assert "on the GPU and" in run_command(tmp_path, "check", "hf:a/b:Q2_K", **variables).stdout
     assert not list(tmp_path.glob("hub/**/*.gguf"))
+
+
+@pytest.mark.parametrize("text", ["hf.co/a/b:Q4_0", "a/b:Q4_0", "https://hf.co/a/b:Q4_0"])
+def test_name_is_taken_as_others_spell_it(text):
+    assert parse_source(text, Path()) == HubFile("a/b", "Q4_0")
+
+
+def test_rate_limit_is_waited_out_as_told():
+    response = httpx.Response(429, headers={"RateLimit": '"api";r=0;t=55'})
+    error, waits = httpx.HTTPStatusError("", request=None, response=response), []
+    with pytest.raises(httpx.HTTPStatusError):
+        _patiently(Mock(side_effect=error)).retry_with(sleep=waits.append)()
+    assert waits[0] == 56
+
+
+def test_hubs_own_tools_share_the_folder(tmp_path, hub):
+    def hf(*words):
+        command = [Path(sys.executable).with_name("hf"), "cache", *words]
+        env = environment(tmp_path, **hub.variables, HF_HUB_OFFLINE=1)
+        return subprocess.run(command, env=env, capture_output=True, text=True, check=True)
+
+    file = pulled(tmp_path, hub, "hf:a/b")
+    (newer := file.parent.with_name("d" * 40)).mkdir()
+    (newer.parent.parent / "refs/main").write_text(newer.name)  # As `hf download` moves it.
+    hf("prune", "--yes")
+    assert file.exists() and "a/b" in hf("ls").stdout
+    hf("rm", "model/a/b", "--yes")
+    assert not file.exists() and pulled(tmp_path, hub, "hf:a/b").exists()
+
+
+def test_removal_frees_a_file_in_the_shared_blob_store(tmp_path, hub):
+    from huggingface_hub.utils import _shared_blobs as store
+
+    blob, cache = pulled(tmp_path, hub, "hf:a/b").resolve(), tmp_path / "hub/hub"
+    store.publish_blob_to_shared_store(
+        blob_path=str(blob), xet_hash="e" * 64, cache_dir=cache, expected_size=SIZE
+    )
+    assert blob.is_symlink()
+    config = config_of(models={"one": {}, "two": {"model": "hf:a/b"}})
+    (tmp_path / "c.yaml").write_text(json.dumps(config))
+    words = ["models", "remove", "two", "--delete", "--yes", "--config=c.yaml"]
+    assert run_command(tmp_path, *words, **hub.variables).returncode == 0
+    assert not [path for path in cache.rglob("*") if path.lstat().st_size == SIZE]

@@ -142,3 +142,13 @@ def test_input_beyond_a_decoders_batch_names_the_batch(serve):
     gateway = serve({"model": resources.model("plain"), "args": "--embedding -c 2048 -b 512"})
     response = gateway.http.post("/v1/embeddings", json={"input": "a" * 700})
     assert "raise `-b` and `-ub`" in response.json()["error"]["message"]
+
+
+def test_build_that_drops_a_leading_space_of_an_argument_is_warned_of(serve):
+    gateway = serve({"model": resources.model_for_agents("edit", "text", "    return")})
+    parameters = {"type": "object", "properties": {"text": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "edit", "parameters": parameters}}]
+    (call,) = gateway.chat("[tool]", tools=tools)["choices"][0]["message"]["tool_calls"]
+    is_whole = '"    return"' in call["function"]["arguments"]
+    is_warned_of = any("leading space" in text for text in gateway.status()["warnings"])
+    assert is_whole == resources.IS_NEWEST != is_warned_of

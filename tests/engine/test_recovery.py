@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import resources
-from tests.support.running import GREETING, config_of, run_command
+from tests.support.running import GREETING, config_of, run_command, wait_for
 from tests.support.samples import SAW_IMAGE, image
 
 ANY = 10**9
@@ -124,3 +124,20 @@ def test_expert_cache_shrinks_where_fit_cannot_help(serve, stand_in, args, tried
     )
     serve({"args": args}, engine=str(stand_in))
     assert values(stand_in, "--moe-cache-mib", "--fit-target") == tried
+
+
+def test_smaller_settings_last_only_while_another_program_holds_the_card(start, stand_in):
+    def with_free(mebibytes, **more):
+        stand_in.set(devices=[f"CUDA0: Card (12000 MiB, {mebibytes} MiB free)"], **more)
+
+    def is_smaller(status):
+        return "--fit-target" in status["argv"]
+
+    config = config_of(engine=str(stand_in))
+    with_free(3000, needs={"--fit-target": [1500, 9999]})
+    start(config).ready().stop()
+    gateway = start(config).ready()
+    assert is_smaller(gateway.status()) and gateway.status()["restarts"] == 0
+    with_free(11000, needs={})
+    wait_for(lambda: not is_smaller(gateway.status()))
+    assert gateway.say() == GREETING and gateway.status()["restarts"] == 0

@@ -8,16 +8,19 @@ from functools import cache
 
 import pytest
 
+from llama_gateway.launch.builds import setbacks
 from llama_gateway.launch.builds.choice import Machine, conda_specs, suitable_archives, this_machine
+from llama_gateway.state import fingerprint
 from tests.support import resources
 from tests.support.running import GREETING, config_of, events_of, run_command, text_of, wait_for
 from tests.support.web import Releases
 
-KINDS = "x64 arm64 vulkan-x64 cuda-12.8-x64 cuda-13.5-x64 rocm-10.0-x64"
+KINDS = "x64 arm64 vulkan-x64 cuda-12.8-x64 cuda-13.5-x64 rocm-10.0-x64 sycl-fp32-x64 sycl-fp16-x64"
 NAMES = [f"llama-b1-bin-ubuntu-{kind}.tar.gz" for kind in KINDS.split()] + [
     "cudart-llama-b1-bin-ubuntu-cuda-13.5-x64.tar.gz",
     "llama-b1-bin-macos-arm64.tar.gz",
     "llama-b1-bin-win-cpu-x64.zip",
+    "llama-b1-bin-win-vulkan-x64.zip",
     "llama-b1-bin-win-cuda-12.4-x64.zip",
 ]
 CANNOT_GENERATE = 'case "$*" in *--model*--host*) exit 1;; esac'
@@ -95,8 +98,14 @@ def engine(tmp_path, variables):
         (Machine("ubuntu", "x64", ("NVIDIA",), (8.9, 6.1), 580), ["cuda-12.8", "vulkan"]),
         (Machine("ubuntu", "x64", ("NVIDIA",), (7.0,), 580), ["cuda-12.8", "vulkan"]),
         (Machine("ubuntu", "x64", ("NVIDIA",), (8.6,), 470), ["vulkan"]),
-        (Machine("win", "x64", ("NVIDIA",), (12.0,), 572), []),
-        (Machine("win", "x64"), ["cpu"]),
+        (Machine("win", "x64", ("NVIDIA",), (12.0,), 572), ["vulkan"]),
+        (Machine("ubuntu", "x64", ("NVIDIA",), (7.5,), 580), ["cuda-12.8", "vulkan"]),
+        (Machine("ubuntu", "x64", ("NVIDIA",), (7.5,), 550), ["vulkan"]),
+        (
+            Machine("ubuntu", "x64", ("NVIDIA",), (7.5,), 620, (13, 5)),
+            ["cuda-13.5", "cuda-12.8", "vulkan"],
+        ),
+        (Machine("win", "x64"), ["vulkan", "cpu"]),
         (Machine("macos", "arm64"), ["metal"]),
     ],
 )
@@ -129,7 +138,9 @@ def test_update_is_kept_only_if_it_generates_and_rollback_returns(engine, releas
     releases.builds["b101"], releases.wrong_digest = files_of("b101"), True
     engine("update", fails="does not match its digest")
     releases.builds["b102"], releases.wrong_digest = files_of("b102", CANNOT_GENERATE), False
-    engine("update", fails="nothing has changed")
+    for _ in range(2):
+        engine("update", fails="nothing has changed")
+    assert len([path for _, path in releases.requests if "llama-b102-bin" in path]) == 1
     releases.builds["b103"] = files_of("b103", "echo GLIBC_2.38 not found; exit 1")
     engine("update", fails="GLIBC_2.38")
     releases.faults = ["rate limit"] * 4
@@ -175,7 +186,7 @@ def test_installed_build_beats_path_until_it_is_rolled_back(engine, tmp_path):
     (tmp_path / "bin").mkdir()
     (on_path := tmp_path / "bin/llama-server").symlink_to(resources.engine())
     (tmp_path / "llama-b55-bin-ubuntu-x64.tar.gz").write_bytes(archive())
-    (tmp_path / "cudart-llama-b55-bin-ubuntu-x64.tar.gz").write_bytes(packed({"x/cudart.so": b""}))
+    (tmp_path / "cudart-llama-bin-ubuntu-x64.tar.gz").write_bytes(packed({"x/cudart.so": b""}))
     assert f"In use: {on_path}" in engine("list")
     engine("install", "llama-b55-bin-ubuntu-x64.tar.gz")
     assert "/b55-" in engine("list").splitlines()[-1]
@@ -206,5 +217,95 @@ def test_fallback_says_that_it_is_slower(start, releases, variables, engine, tmp
     releases.builds["b101"] = files_of("b101", "exit 1")
     gateway = start(config_of(engine=None), **variables)
     assert gateway.say() == GREETING
-    assert "It is slower" in gateway.log and "engine update" in gateway.log
+    said = run_command(tmp_path, "status", "--url", gateway.url).stdout
+    assert all("It is slower" in text and "engine update" in text for text in (said, gateway.log))
     assert "-conda-" in engine("list")
+
+
+def listing(backend):
+    card = resources.CARD.replace("CUDA", backend)
+    return f'[ "$1" = --list-devices ] && echo "  {card}" && exit'
+
+
+@pytest.fixture
+def nvidia(tmp_path, releases):
+    """A machine with a card, and a release whose CUDA builds begin with the given lines."""
+    (smi := tmp_path / "bin/nvidia-smi").parent.mkdir()
+    smi.write_text("#!/bin/sh\necho '8.9, 580.10'")
+    smi.chmod(0o755)
+
+    def release(tag, newer, older):
+        lines = {"cuda-13.5": newer, "cuda-12.8": older, "vulkan": listing("Vulkan")}
+        files = {
+            f"llama-{tag}-bin-ubuntu-{kind}-{this_machine().processor}.tar.gz": archive(line)
+            for kind, line in lines.items()
+        }
+        runtimes = {f"cudart-{name}": packed({"x/cudart.so": b""}) for name in list(files)[:2]}
+        releases.builds[tag] = files | runtimes
+
+    return release
+
+
+def downloads(releases):
+    return [path.rpartition("/")[2] for _, path in releases.requests if "-bin-" in path]
+
+
+def test_old_c_library_costs_one_download_and_is_explained(
+    start, nvidia, releases, variables, engine, tmp_path
+):
+    too_old = "echo \"version 'GLIBC_2.38' not found\"; exit 1"
+    nvidia("b101", too_old, too_old)
+    start(config_of(engine=None), **variables).ready().stop()
+    nvidia("b102", too_old, too_old)
+    engine("update")
+    assert ["cuda" in name for name in downloads(releases)] == [True, False, False]
+    gateway = start(config_of(engine=None), **variables).ready()
+    greeting = gateway.log.partition("Try it")[0]
+    for text in (greeting, run_command(tmp_path, "status", "--url", gateway.url).stdout):
+        assert all(words in text for words in ("Vulkan and not CUDA", "GLIBC_2.38", "Docker"))
+
+
+def test_build_whose_first_generation_fails_gives_way_to_the_next(
+    start, nvidia, releases, variables, engine
+):
+    error = "CUDA error: the provided PTX was compiled with an unsupported toolchain."
+    no_code = CANNOT_GENERATE.replace("exit 1", f"echo {error}; exit 134")
+    lines = f"{listing('CUDA')}\n{no_code}", listing("CUDA")
+    nvidia("b101", *lines)
+    gateway = start(config_of(engine=None), **variables)
+    assert gateway.say() == GREETING and "b101-cuda-12.8" in gateway.status()["argv"][0]
+    assert gateway.status()["engine_warning"] is None
+    gateway.stop()
+    nvidia("b102", *lines)
+    assert "b102-cuda-12.8 is active" in engine("update")
+    assert "latest already" in engine("update")
+    assert len(downloads(releases)) == len(set(downloads(releases)))
+
+
+def test_version_1_of_the_setbacks_is_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (folder := tmp_path / "llama-gateway/engines").mkdir(parents=True)
+    machine = Machine("ubuntu", "x64")
+    stored = [{"subject": "cuda", "reason": "Old.", "is_final": True, "trial": None}]
+    record = {"version": 1, "machine": fingerprint(machine), "setbacks": stored}
+    (folder / "setbacks.json").write_text(json.dumps(record))
+    assert [setback.reason for setback in setbacks.known(machine)] == ["Old."]
+    assert not setbacks.known(Machine("ubuntu", "x64", libc="2.41"))
+
+
+def test_version_is_found_without_its_letter_and_the_token_is_sent(engine, releases, variables):
+    variables["GITHUB_TOKEN"] = "sesame"
+    engine("install", "1.0.0")
+    assert engine.listed() == {"b100": True} and "Bearer sesame" in releases.authorizations
+    assert suitable_archives(NAMES, Machine("ubuntu", "x64"), "sycl")[0][0] == "sycl-fp16"
+
+
+def test_update_that_was_killed_is_cleaned_up_by_the_next(engine, releases, variables, tmp_path):
+    engine("install")
+    hangs = CANNOT_GENERATE.replace("exit 1", f"mkdir {tmp_path}/once && kill -9 $PPID; exit 1")
+    releases.builds["b101"] = files_of("b101", hangs)
+    killed = run_command(tmp_path, "engine", "update", "--config", "c.yaml", **variables)
+    assert killed.returncode == -9 and "b101" in engine.listed()
+    (tmp_path / "cache/llama-gateway/engines/a.partial").touch()
+    engine("update", fails="nothing has changed")
+    assert engine.listed() == {"b100": True} and not list(tmp_path.rglob("*.partial"))

@@ -266,12 +266,13 @@ def test_prompt_cache_is_sized_from_the_ram_that_is_left():
     ],
 )
 def test_warnings(model, hardware, message):
-    (warning,) = warnings(plan_of({"context": 65536, **model}, hardware=hardware, engine=able()))
+    plan = plan_of({"context": 65536, **model}, hardware=hardware, engine=able())
+    (warning,) = [text for text in warnings(plan) if "leading space" not in text]
     assert message in warning
 
 
 def test_a_sound_plan_has_no_warning():
-    plan = plan_of({"context": "128k", "fit_target": 1536}, engine=able())
+    plan = plan_of({"context": "128k", "fit_target": 1536}, engine=able(rolls_back_soundly=True))
     assert warnings(plan) + blockers(plan) == []
 
 

@@ -117,6 +117,14 @@ class World:
 
         self.errands.append(asyncio.create_task(errand()))
 
+    def toggle_pause(self):
+        async def errand():
+            await self.pool.engines_gone()
+            assert not (self.pool.pause_message and self.host.children)
+
+        self.pool.set_paused(None if self.pool.pause_message else "Paused.")
+        self.errands.append(asyncio.create_task(errand()))
+
     def state(self, name):
         return self.monitor.status()["models"][name]["state"]
 
@@ -171,7 +179,13 @@ def check_slots(world):
         writing = [request for request in mine if request.is_writing]
         assert sum(min(request.width, slots) for request in writing) <= slots
         urgent = [r for r in model.scheduled.queue.waiting if r.width and not r.needs_next_launch]
-        if urgent and not any(request.lease.asked_to_pause for request in mine):
+        if world.pool.pause_message:
+            assert all(
+                request.lease.asked_to_pause
+                for request in writing
+                if request.pausable and request.lease.may_be_paused
+            )
+        elif urgent and not any(request.lease.asked_to_pause for request in mine):
             rank = min(request.priority for request in urgent)
             assert not [r for r in writing if r.pausable and PRIORITIES[r.priority] > rank]
 
@@ -179,6 +193,7 @@ def check_slots(world):
 def random_event(world, chance):
     name, children = chance.choice(list(world.models)), world.host.children
     weights = {"send": 12, "leave": 2, "kill": 2, "load": 1, "unload": 1, "reload": 2, "lose": 0.5}
+    weights["pause"] = 4 if world.pool.pause_message else 0.7
     (event,) = chance.choices(list(weights), list(weights.values()))
     if event == "send":
         details = (chance.choice(list(PRIORITIES)), chance.choice([1, 5, 40, 300]))
@@ -190,6 +205,8 @@ def random_event(world, chance):
         chance.choice(children).kill(chance.choice([0, 0.05, 0.5]))
     elif event in ("load", "unload"):
         world.steer(getattr(world.pool, event), name)
+    elif event == "pause":
+        world.toggle_pause()
     elif event == "lose":
         world.host.missing ^= {world.models[name]["model"]}
     elif event == "reload":
@@ -230,6 +247,7 @@ def test_events_in_any_order(tmp_path, caplog, first_seed):
                     await asyncio.sleep(chance.choice([0, 0, 0.03, TOKEN_SECONDS, 1, 3, 25]))
                     check_status(world)
                     check_slots(world)
+            world.pool.set_paused(None)
             await world.all_ended()
             world.host.missing.clear()
             last = [world.send(name, "low", 1, width=3) for name in world.models]

@@ -11,7 +11,8 @@ from llama_gateway.config.values import GIB
 from llama_gateway.dialects.openai import CHAT
 from llama_gateway.engine.probe import probed
 from llama_gateway.launch.binary import inspect_binary
-from llama_gateway.launch.hardware import Device, Hardware
+from llama_gateway.launch.devices import Device
+from llama_gateway.launch.hardware import Hardware
 from llama_gateway.launch.learned import Learned
 from llama_gateway.launch.plan import plan_launch
 from llama_gateway.shaping.names import resolve_target

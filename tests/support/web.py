@@ -16,11 +16,13 @@ class Site:
 
     def __init__(self, answer, tls=None):
         self.requests = requests = []
+        self.authorizations = set()
         site, self.halfway = self, None  # An event that holds up large bodies.
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 requests.append((self.command, self.path))
+                site.authorizations.add(self.headers.get("Authorization"))
                 site.range = self.headers.get("Range")
                 status, headers, body = answer(self.command, urlsplit(self.path).path)
                 with suppress(OSError):

@@ -3,9 +3,12 @@
 import asyncio
 from typing import Protocol
 
+from starlette.requests import Request
 from starlette.types import Receive
 
 from llama_gateway.config.settings import Limits
+from llama_gateway.config.values import MIB
+from llama_gateway.dialects.wire import Json, parse_body
 from llama_gateway.errors import InvalidRequest
 
 
@@ -36,3 +39,11 @@ async def read_body(
         pieces.clear()  # An error's traceback would keep them.
     problem = f"The body is over {limits.body} bytes (`limits.body`). Send less, or raise that."
     raise InvalidRequest(problem, status=413, code="body_too_large")
+
+
+async def read_small_json(request: Request, limits: Limits) -> Json:
+    """Returns the JSON object of a route that takes only a few fields. No body counts as `{}`."""
+    small = limits.model_copy(update={"body": min(limits.body, MIB)})
+    headers = request.scope["header_map"]
+    raw = await read_body(request.receive, headers, small, lambda size, is_last: None)
+    return parse_body(raw, limits.json_depth)[0] if raw.strip() else {}

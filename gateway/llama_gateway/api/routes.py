@@ -10,10 +10,12 @@ from starlette.exceptions import HTTPException
 from llama_gateway.api.guard import refuse
 from llama_gateway.api.ollama_routes import ollama_routes
 from llama_gateway.api.paging import page_of_requests, usage_since
+from llama_gateway.api.pause_routes import pause_routes
 from llama_gateway.catalog.listing import describe_files
 from llama_gateway.config.flags import find
 from llama_gateway.engine.client import EngineClient
 from llama_gateway.errors import ApiError, NotFound, Unavailable
+from llama_gateway.pool.pausing import Pauses
 from llama_gateway.pool.pool import Pool
 from llama_gateway.pool.status import Monitor
 from llama_gateway.pool.updating import Updater
@@ -34,13 +36,14 @@ _PAGE_HEADERS = {
 }
 
 
-def build_routes(pool: Pool, monitor: Monitor, updater: Updater) -> FastAPI:
+def build_routes(pool: Pool, monitor: Monitor, updater: Updater, pauses: Pauses) -> FastAPI:
     hint = "The OpenAI API is under /v1, and the dashboard at /."
     return _app(
         pool,
         hint,
         _public(pool, monitor),
         _admin(pool, monitor, updater),
+        pause_routes(pool, pauses),
         _journal(pool),
         _dashboard(),
     )
@@ -80,6 +83,8 @@ def _public(pool: Pool, monitor: Monitor) -> APIRouter:
 
     @router.get("/ready")
     async def ready() -> Response:
+        if pool.pause_message and not pool.is_draining:
+            raise Unavailable("The gateway is paused.", code="paused")
         if not monitor.is_ready:
             cause = "is stopping" if pool.is_draining else "has no working model yet"
             raise Unavailable(f"The gateway {cause}.", code="not_ready")

@@ -58,7 +58,8 @@ def listen(
         raise ConfigError(f"Cannot listen on {address}: {cause}. {remedy}") from None
     # Or the kernel would hold megabytes for a slow reader, and hide its progress.
     with suppress(AttributeError, OSError):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT)
+        if sys.platform != "win32":
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MOST_UNSENT)
     return listener
 
 

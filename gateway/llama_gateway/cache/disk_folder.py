@@ -24,6 +24,7 @@ from llama_gateway.config.values import GIB
 from llama_gateway.conversations import store, thread_tools
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import ApiError
+from llama_gateway.state import change_time_ns
 
 _FOLDER = "warm-v2"
 _MOST_AUTOMATIC = 64 * GIB
@@ -95,7 +96,7 @@ class DiskFolder:
     def last_clearing(self) -> tuple[int, float] | None:
         """Identifies the last `cache clear`, and gives its time. Any process may have done it."""
         with suppress(OSError):
-            return (facts := self._cleared.stat()).st_ctime_ns, facts.st_mtime
+            return change_time_ns(facts := self._cleared.stat()), facts.st_mtime
         return None
 
     def launched(self, model: str, key: str) -> None:

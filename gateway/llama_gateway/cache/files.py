@@ -16,7 +16,7 @@ from llama_gateway.cache import checkpoints
 from llama_gateway.cache.prefixes import Outline, Point
 from llama_gateway.cache.states import State
 from llama_gateway.engine import slot_file
-from llama_gateway.state import write_atomically
+from llama_gateway.state import change_time_ns, write_atomically
 
 Stamp = tuple[int, int, int, int]
 
@@ -152,7 +152,7 @@ class StoredState(State):
 
 def stamp_of(path: Path) -> Stamp:
     stat = path.stat()
-    return stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns
+    return stat.st_size, stat.st_ino, stat.st_mtime_ns, change_time_ns(stat)
 
 
 def checksum_of(path: Path) -> int:

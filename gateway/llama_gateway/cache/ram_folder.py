@@ -22,7 +22,10 @@ from llama_gateway.state import fingerprint
 _PREFIX = "llama-gateway-"
 # A killed gateway with another `state_dir` has this many seconds to come back for its files.
 _FOREIGN_GRACE = 3600
-_USER = 0 if sys.platform == "win32" else os.getuid()
+if sys.platform == "win32":
+    _USER = 0
+else:
+    _USER = os.getuid()
 
 
 class RamFolder:

@@ -60,19 +60,27 @@ class SharedCache:
         self.texts = texts
         self._settings, self._host, self._metrics = settings, host, metrics
         self._complaints: dict[str, set[str]] = {}
+        self.last_complaints: dict[str, str] = {}
+        """Why each model's last save failed, until one works."""
         self._sweeping = asyncio.Lock()
 
     def complain(self, model: str, reason: str) -> None:
         """Logs why a save failed, once for each reason."""
+        self.last_complaints[model] = reason
         said = self._complaints.setdefault(model, set())
         if reason not in said and len(said) < _MOST_COMPLAINTS:
             said.add(reason)
             log.warning("%s: the warm cache cannot be saved: %s", model, reason)
 
+    def note_written(self, model: str, size: int) -> None:
+        """Counts the bytes of a save that has reached the disk."""
+        self.last_complaints.pop(model, None)
+        self._metrics.count_written(model, size)
+
     async def sweep(self) -> None:
         """Moves to disk what stopped engines have left in RAM."""
-        count = self._metrics.count_written
-        work = partial(leftovers.move_to_disk, self.disk, self._settings, count, self.complain)
+        reports = self.note_written, self.complain
+        work = partial(leftovers.move_to_disk, self.disk, self._settings, *reports)
         async with self._sweeping:
             with suppress(OSError):
                 await self._host.offload(work)
@@ -115,6 +123,16 @@ class WarmCache:
     def is_at_rest(self) -> bool:
         """Whether the cache is asking nothing of the engine."""
         return not (self._running and self._running[0].slots.is_locked)
+
+    @property
+    def problem(self) -> str | None:
+        """Says why the last save failed, with the remedy."""
+        if not (self._enabled and (reason := self._shared.last_complaints.get(self._name))):
+            return None
+        return (
+            f"The warm cache cannot be saved: {reason.rstrip('.')}. Conversations will be read "
+            "again after a restart. Free some space, or give `state_dir` a writable folder."
+        )
 
     def follow(self, settings: Settings) -> None:
         """Hears of a reload before it takes effect. Switching off holds for a retired model too."""
@@ -267,7 +285,7 @@ class WarmCache:
             around.host,
             around.background,
             is_enabled=lambda: self._enabled,
-            on_written=partial(around.metrics.count_written, name),
+            on_written=partial(self._shared.note_written, name),
             complain=partial(self._shared.complain, name),
         )
         disk, taken_up = DiskFiles(slots, context), []

@@ -18,7 +18,14 @@ import tenacity
 from llama_gateway.catalog import hub_cache, naming
 from llama_gateway.catalog.hub_cache import Resolved
 from llama_gateway.catalog.progress import Progress
-from llama_gateway.catalog.transfer import BUSY, asks_too_much, pause, status_of, transfer
+from llama_gateway.catalog.transfer import (
+    BUSY,
+    announce_long_wait,
+    asks_too_much,
+    pause,
+    status_of,
+    transfer,
+)
 from llama_gateway.config.source import HubFile
 from llama_gateway.errors import HubUnavailable, SetupError
 
@@ -28,6 +35,7 @@ log = logging.getLogger(__name__)
 _patiently = tenacity.retry(
     retry=tenacity.retry_if_exception(lambda error: status_of(error) in BUSY),
     wait=pause,
+    before_sleep=announce_long_wait,
     stop=lambda attempt: attempt.attempt_number == 6 or asks_too_much(attempt),
     reraise=True,
 )
@@ -102,6 +110,14 @@ def find_cached(source: HubFile, *, projector: bool = False) -> list[Path]:
 
 
 def fetch(source: HubFile, *, projector: bool = False) -> list[Path]:
+    """Returns the files that a name stands for, after downloading those that are missing."""
+    paths = _fetch(source, projector)
+    if snapshot := hub_cache.snapshot_of(paths[0]):
+        hub_cache.protect(snapshot, source.revision)
+    return paths
+
+
+def _fetch(source: HubFile, projector: bool) -> list[Path]:
     cached = find_cached(source, projector=projector)
     known = hub_cache.known_names(source.repo).get(hub_cache.key_of(source, projector))
     if cached and (known or source.file):
@@ -173,7 +189,9 @@ def _store(file: RemoteFile, source: HubFile) -> Path:
 
     folder = hub_cache.folder_of(file.repo)
     path = folder / "snapshots" / file.commit / file.name
-    file.blob.parent.mkdir(parents=True, exist_ok=True)
+    for part in (file.blob.parent, path.parent):  # Without either, the hub's tools report damage.
+        part.mkdir(parents=True, exist_ok=True)
+    hub_cache.protect(folder / "snapshots" / file.commit, source.revision)
     with FileLock(folder.parent / ".locks" / folder.name / f"{file.etag}.lock"):
         if not path.exists():
             if not file.blob.exists():

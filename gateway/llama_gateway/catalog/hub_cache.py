@@ -1,6 +1,7 @@
 """The hub's standard cache on disk, which its own client and the engine share."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -79,11 +80,38 @@ def link(blob: Path, path: Path) -> None:
         blob.replace(path)
 
 
+def protect(snapshot: Path, revision: str | None) -> None:
+    """Gives a snapshot a reference, without which `hf cache prune` would delete it.
+
+    One of our own is needed, since the hub's tools move `main` while a name keeps its file.
+    """
+    refs = snapshot.parent.parent / "refs"
+    names = [f"llama-gateway/{snapshot.name[:12]}", revision or "main"]
+    with suppress(OSError):  # The cache may be read-only.
+        for name in names:
+            if name != snapshot.name and not (refs / name).exists():
+                (refs / name).parent.mkdir(parents=True, exist_ok=True)
+                (refs / name).write_text(snapshot.name)
+
+
+def snapshot_of(path: Path) -> Path | None:
+    """Returns the snapshot that holds a file, if the file lies in a hub's cache."""
+    for folder in path.parents:
+        if folder.parent.name == "snapshots" and folder.parents[1].name.startswith("models--"):
+            return folder
+    return None
+
+
 def delete(path: Path) -> None:
-    """Any model file. In the cache, its blob goes with its last link."""
-    blob = path.resolve()
-    repo, is_link = blob.parent.parent, path.is_symlink()
+    """Deletes a model's file. In a hub's cache, the hub's library frees what no other file uses."""
+    from huggingface_hub import scan_cache_dir
+
+    if snapshot := snapshot_of(path):
+        cache = scan_cache_dir(snapshot.parents[2])
+        for revision in (revision for repo in cache.repos for revision in repo.revisions):
+            for file in revision.files:
+                if file.file_path == path.parent.resolve() / path.name:
+                    is_last = len(revision.files) == 1
+                    whole = cache.delete_revisions(revision.commit_hash) if is_last else None
+                    (whole or cache.delete_files(file)).execute()
     path.unlink(missing_ok=True)
-    is_cached = is_link and repo.name.startswith("models--") and blob.parent.name == "blobs"
-    if is_cached and all(other.resolve() != blob for other in repo.glob("snapshots/**/*")):
-        blob.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Fetches a large file over HTTP, going on from wherever it was cut."""
 
+import logging
 from collections.abc import Collection, Mapping
 from typing import BinaryIO
 
@@ -11,6 +12,9 @@ from llama_gateway.catalog.progress import Progress
 BUSY = (429, 500, 502, 503, 504)
 _SILENCE = 30
 _FRUITLESS_TRIES = 6
+# The hub counts requests in windows of five minutes.
+_LONGEST_WAIT = 310
+log = logging.getLogger(__name__)
 
 
 def status_of(error: BaseException | None) -> int | None:
@@ -19,14 +23,25 @@ def status_of(error: BaseException | None) -> int | None:
 
 
 def pause(attempt: tenacity.RetryCallState) -> float:
-    """For as long as the server asks."""
-    response = getattr(attempt.outcome and attempt.outcome.exception(), "response", None)
-    stated = "" if response is None else response.headers.get("retry-after", "")
-    return int(stated) if stated.isdecimal() else min(0.25 * attempt.attempt_number, 5)
+    """Returns the seconds to wait before the next try: as many as the server asks for."""
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
+
+    error = attempt.outcome.exception() if attempt.outcome else None
+    headers = getattr(getattr(error, "response", None), "headers", {})
+    if (stated := headers.get("retry-after", "")).isdecimal():
+        return int(stated)
+    if status_of(error) == 429 and (limit := parse_ratelimit_headers(headers)):
+        return limit.reset_in_seconds + 1
+    return min(0.25 * attempt.attempt_number, 5)
 
 
 def asks_too_much(attempt: tenacity.RetryCallState) -> bool:
-    return attempt.upcoming_sleep > _SILENCE
+    return attempt.upcoming_sleep > _LONGEST_WAIT
+
+
+def announce_long_wait(attempt: tenacity.RetryCallState) -> None:
+    if attempt.upcoming_sleep > 5:
+        log.info("The server's rate limit is reached. Waiting %.0f s.", attempt.upcoming_sleep)
 
 
 def transfer(
@@ -51,6 +66,7 @@ def transfer(
         | tenacity.retry_if_exception_type(httpx.TransportError),
         wait=pause,
         sleep=bar.rest,
+        before_sleep=announce_long_wait,
         stop=is_hopeless,
         reraise=True,
     )(_fetch_rest, url, file, size, bar, headers or {})

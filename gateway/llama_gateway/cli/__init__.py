@@ -15,6 +15,7 @@ from llama_gateway.cli import (
     launch,
     logs,
     models,
+    pause,
     pull,
     serve,
     service,
@@ -24,6 +25,7 @@ from llama_gateway.cli import (
     why,
 )
 from llama_gateway.errors import GatewayError
+from llama_gateway.terminal import make_output_safe, printable
 
 app = typer.Typer(
     help="An OpenAI-compatible gateway that launches, supervises and shares llama-server.",
@@ -40,6 +42,8 @@ for command in (
     tune.tune,
     service.service,
     status.status,
+    pause.pause,
+    pause.resume,
     why.why,
     usage.usage,
     logs.logs,
@@ -76,7 +80,9 @@ def _options(
 def main() -> None:
     # httpx would load a command line of its own, which takes 7 MiB and a tenth of a second.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
+    make_output_safe()
     try:
-        app(prog_name="llama-gateway")
+        # Typer would expand `*` and `$NAME` on Windows, also in an agent's prompt.
+        app(prog_name="llama-gateway", windows_expand_args=False)
     except GatewayError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(printable(f"error: {error}"))

@@ -2,10 +2,10 @@
 
 import json
 import re
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from llama_gateway.cli.shell import exports
 from llama_gateway.cli.snippets import Offer
 from llama_gateway.dialects.wire import Json
 
@@ -57,10 +57,6 @@ class Agent:
         )
 
 
-def _exports(variables: dict[str, str]) -> str:
-    return "\n".join(f"export {name}={shlex.quote(value)}" for name, value in variables.items())
-
-
 def _output_limit(offer: Offer) -> int:
     return min(_MOST_OUTPUT, offer.context // 4)
 
@@ -84,7 +80,7 @@ def _claude(offer: Offer) -> Setup:
     }
     heading = "# Run these in your shell, or put them under `env` in ~/.claude/settings.json."
     remark = f"# Add this to that file too: {_CLAUDE_SETTINGS}"
-    text = f"{heading}\n{_exports(variables)}\n{remark}"
+    text = f"{heading}\n{exports(variables)}\n{remark}"
     return Setup(text, variables, ["--settings", _CLAUDE_SETTINGS], unset=_CLAUDE_ELSEWHERE)
 
 

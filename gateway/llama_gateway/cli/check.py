@@ -1,11 +1,10 @@
 import json
-import shlex
 import textwrap
 from typing import Any
 
 import typer
 
-from llama_gateway.cli import options
+from llama_gateway.cli import options, shell
 
 
 def check(
@@ -32,7 +31,7 @@ def check(
 def _as_text(name: str, report: dict[str, Any]) -> str:
     from llama_gateway.launch.advice import size_text
 
-    lines = [shlex.join(report["argv"])] if report["argv"] else []
+    lines = [shell.join(report["argv"])] if report["argv"] else []
     if memory := report["memory"]:
         size = {key: size_text(value) for key, value in memory.items()}
         parts = ", ".join(f"{key} {size[key]}" for key in _PARTS if memory[key])

@@ -1,3 +1,5 @@
+"""The commands under `engine`."""
+
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -37,7 +39,9 @@ def list_builds(config: options.Config = None, as_json: options.Json = False) ->
 @app.command()
 def install(
     source: Annotated[str | None, typer.Argument(metavar="[TAG|ARCHIVE]")] = None,
-    backend: Annotated[str | None, typer.Option(help="cuda, vulkan, rocm, metal or cpu.")] = None,
+    backend: Annotated[
+        str | None, typer.Option(help="cuda, vulkan, rocm, sycl, metal or cpu.")
+    ] = None,
     config: options.Config = None,
 ) -> None:
     """Install a build, by default the latest that suits this machine, and make it active."""
@@ -51,7 +55,9 @@ def install(
         elif source and (archive.name != source or source.endswith((".gz", ".tgz", ".zip"))):
             raise SetupError(f"There is no file {source}. Give an archive's path, or a tag.")
         else:
-            build = store.find_build(source) or _download(settings, source, backend)
+            build = store.find_build(source) or _download(
+                settings, source, backend, insists=bool(source or backend)
+            )
         store.activate(build)
     _tell_active(settings, build)
 
@@ -63,21 +69,31 @@ def update(
     """Install the latest build, and keep it only if the default model generates on it."""
     from llama_gateway.cli.remote import Remote
     from llama_gateway.launch.builds import store
-    from llama_gateway.launch.builds.install import discard
+    from llama_gateway.launch.failures import WRONG_BUILD
 
     settings = _settings(config)
     with store.installing():
-        active, before = store.active_build(), store.installed()
+        for partial in settings.state_dir.glob(
+            "engines/*.partial"
+        ):  # From an update that was killed.
+            partial.unlink(missing_ok=True)
+        active, failed = store.active_build(), None
         was_chosen = active and store.chosen_name() and not active.is_from_conda
-        build = _download(settings, None, None, like=active if was_chosen else None)
-        if build == active and store.chosen_name():
-            print(f"{build.name} is the latest already.")
-            return
-        print(f"Trying {settings.main_model} on {build.name}. Running replies finish first.")
-        if problem := _try(settings, build, Remote.find(url, api_key, config, admin=True)):
-            if build not in before:
-                discard(build)
-            raise GatewayError(f"{build.name} is not kept, and nothing has changed. {problem}")
+        while True:
+            build = _download(settings, None, None, like=active if was_chosen else None)
+            if build == active and store.chosen_name():
+                print(f"{build.name} is the latest already.")
+                return
+            print(f"Trying {settings.main_model} on {build.name}. Running replies finish first.")
+            if not (
+                problem := _try(settings, build, Remote.find(url, api_key, config, admin=True))
+            ):
+                break
+            _give_up(settings, build, problem)
+            if WRONG_BUILD not in problem or build == failed:
+                raise GatewayError(f"{build.name} is not kept, and nothing has changed. {problem}")
+            print(f"{build.name} cannot use this card.")
+            failed = build
     _tell_active(settings, build)
 
 
@@ -102,17 +118,24 @@ def _settings(config: str | None) -> "Settings":
 
 
 def _download(
-    settings: "Settings", tag: str | None, backend: str | None, like: "Build | None" = None
+    settings: "Settings",
+    tag: str | None,
+    backend: str | None,
+    like: "Build | None" = None,
+    *,
+    insists: bool = False,
 ) -> "Build":
     """conda-forge's slower build never takes the place of a faster one."""
     from llama_gateway.launch.builds.finding import engine_on_path
     from llama_gateway.launch.builds.install import install_fallback, install_release
+    from llama_gateway.launch.builds.setbacks import notice_on
     from llama_gateway.launch.builds.store import active_build
 
     try:
-        # A user who chose Vulkan or ROCm keeps it; CUDA and the CPU are chosen anew.
-        kept = like.backend if like and like.backend in ("vulkan", "rocm", "sycl") else None
-        return install_release(settings, tag, backend or kept)
+        # A backend that the user chose is kept. One that only stood in for CUDA is not.
+        is_own_choice = like and like.backend in ("vulkan", "rocm", "sycl")
+        kept = like.backend if like and is_own_choice and not notice_on(like.path) else None
+        return install_release(settings, tag, backend or kept, insists=insists)
     except ReleasesUnavailable as error:
         active = active_build()
         if tag or (not active.is_from_conda if active else engine_on_path(settings.state_dir)):
@@ -136,7 +159,29 @@ def _try(settings: "Settings", build: "Build", gateway: "Remote") -> str | None:
     return problem
 
 
+def _give_up(settings: "Settings", build: "Build", problem: str) -> None:
+    """Deletes a build that failed its trial, and remembers that unless memory was the cause."""
+    from llama_gateway.engine.trial import DOES_NOT_START
+    from llama_gateway.launch.builds import setbacks, store
+    from llama_gateway.launch.builds.choice import this_machine
+    from llama_gateway.launch.builds.finding import note_wrong_build
+    from llama_gateway.launch.builds.install import discard, trial_of
+    from llama_gateway.launch.failures import WRONG_BUILD
+
+    if WRONG_BUILD in problem:
+        note_wrong_build(build)
+    elif problem.startswith(DOES_NOT_START) and "ran out of" not in problem:
+        setback = setbacks.Setback(subject=build.name, reason=problem, trial=trial_of(settings))
+        setbacks.remember(this_machine(), setback)
+    if not store.is_in_use_or_previous(build):
+        discard(build)
+
+
 def _tell_active(settings: "Settings", build: "Build") -> None:
+    from llama_gateway.launch.builds.setbacks import notice_on
+
     print(f"{build.name} is active: {build.path}")
+    if notice := notice_on(build.path):
+        print(notice)
     if settings.engine:
         print(f"But {settings.locate('engine')} names another, which wins. Remove it to use this.")

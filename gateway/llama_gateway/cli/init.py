@@ -1,11 +1,16 @@
+"""The command `init`."""
+
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from llama_gateway.cli import options
 from llama_gateway.errors import ConfigError
+
+if TYPE_CHECKING:
+    from llama_gateway.launch.suitability import Choice
 
 
 def init(
@@ -20,7 +25,7 @@ def init(
     config: options.Config = None,
 ) -> None:
     """Write a config: from a recipe, pasted flags or another program's, or to suit this machine."""
-    from llama_gateway.config.flags import quote
+    from llama_gateway.cli.shell import quote
     from llama_gateway.config.loading import user_config_path
     from llama_gateway.telemetry.logs import configure_logging
 
@@ -59,17 +64,33 @@ def _config_text(words: list[str], config: str | None) -> str:
         source = ConfigSource.choose(None, words)
         source.load()
         return config_as_yaml(source.pasted, "a llama-server command line")
-    name, margin = words[0] if words else config, None
+    name, choice = words[0] if words else config, None
     if not words and name not in recipes():
-        name, margin = _suitable_recipe(config)
+        name = (choice := _suitable_recipe(config)).recipe
     if not name or name not in recipes():
         raise ConfigError(f"There is no recipe named {name}; {nearest(str(name), recipes())}")
     text = recipes()[name].read_text(encoding="utf-8")
+    text = _adapted(text, choice) if choice else text
     print(f"Recipe {name}. The first start downloads {download_size(text)}.")
-    return re.sub(r"(?m)^( +fit_target:) \w+", rf"\1 {margin}", text) if margin else text
+    return text
 
 
-def _suitable_recipe(config: str | None) -> tuple[str, int | None]:
+def _adapted(recipe: str, choice: "Choice") -> str:
+    """Returns a recipe's text with the values that were chosen for this machine."""
+    from llama_gateway.launch.suitability import QUANTS
+
+    for key, value in (("fit_target", choice.fit_target), ("context", choice.context)):
+        recipe = re.sub(rf"(?m)^( +{key}:) \w+", rf"\1 {value}", recipe) if value else recipe
+    if not choice.quant or choice.quant in recipe:
+        return recipe
+    body = re.sub(r"(?m)^( +model: hf:\S+:)\S+", rf"\g<1>{choice.quant}", recipe)
+    return (
+        "# Qwen3.6-35B-A3B, in the best quant that fits this machine.\n"
+        f"# Download: {QUANTS[choice.quant] / 1e9:g} GB\n{body[body.index('version:') :]}"
+    )
+
+
+def _suitable_recipe(config: str | None) -> "Choice":
     from llama_gateway.config.loading import ConfigSource
     from llama_gateway.engine.probe import probed
     from llama_gateway.launch.hardware import drives_display, read_hardware
@@ -85,4 +106,4 @@ def _suitable_recipe(config: str | None) -> tuple[str, int | None]:
         fit_counts_extras=binary.can.fit_counts_extras,
     )
     print(*choice.reasons, sep="\n")
-    return choice.recipe, choice.fit_target
+    return choice

@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import typer
 
 from llama_gateway.cli import options
 from llama_gateway.errors import SetupError
+from llama_gateway.programs import command_for, find_program
 
 
 class AgentName(StrEnum):
@@ -37,7 +37,7 @@ def launch(
     from llama_gateway.cli.snippets import Offer
 
     agent = AGENTS[name]
-    if not (program := shutil.which(name)):
+    if not (program := find_program(name)):
         raise SetupError(
             f"{agent.title} is not on PATH. Install it with: npm install -g {agent.package}"
         )
@@ -58,7 +58,7 @@ def launch(
 
 
 def _run(command: list[str], env: dict[str, str]) -> int:
-    with subprocess.Popen(command, env=env) as agent:
+    with subprocess.Popen(command_for(command), env=env) as agent:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends it to the agent too.
         signal.signal(signal.SIGTERM, lambda *_: agent.terminate())
         status = agent.wait()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from os.path import realpath
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from llama_gateway.config.recipes import recipes
 from llama_gateway.config.settings import Settings, nearest
 from llama_gateway.config.writing import config_as_yaml, replace_text
 from llama_gateway.errors import ConfigError
-from llama_gateway.state import cache_dir, write_atomically
+from llama_gateway.state import cache_dir, once_released, write_atomically
 
 
 def add_model(word: str, name: str | None, config: str | None) -> None:
@@ -52,9 +53,14 @@ def remove_model(name: str, config: str | None, *, deletes: bool, asks: bool) ->
         ConfigSource(path).load(edited)
         replace_text(document, edited.text)
         print(f"Removed {', '.join([name, *aliases])} from {path}")
-        for file in files:
-            hub_cache.delete(file)
-            print(f"Deleted {file}")
+    for file in files:
+        try:
+            # Windows keeps a mapped file until a running gateway has reloaded, and let it go.
+            once_released(partial(hub_cache.delete, file), seconds=90)
+        except OSError as error:
+            remedy = "Stop the program that has it open, and delete it yourself."
+            raise ConfigError(f"Cannot delete {file}: {error.strerror}. {remedy}") from None
+        print(f"Deleted {file}")
 
 
 @contextmanager

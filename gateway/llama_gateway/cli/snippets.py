@@ -1,14 +1,14 @@
 """Each client's configuration, written from what a running gateway offers."""
 
 import io
-import re
 import shlex
 from dataclasses import dataclass
 
 from ruamel.yaml import YAML
 
-from llama_gateway.cli.curl import curl_line
+from llama_gateway.cli import shell
 from llama_gateway.cli.remote import Remote
+from llama_gateway.cli.shell import curl_line
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import GatewayError
 
@@ -212,7 +212,7 @@ def for_cline(offer: Offer) -> str:
         [
             "# In the editor, give the provider `OpenAI Compatible` these values, and set",
             f"# its context window to {offer.context}. For the command line, run this:",
-            shlex.join(["cline", "auth", "--provider", "openai-compatible", *options]),
+            shell.join(["cline", "auth", "--provider", "openai-compatible", *options]),
         ]
     )
 
@@ -220,12 +220,14 @@ def for_cline(offer: Offer) -> str:
 def for_openai(offer: Offer) -> str:
     values = {"BASE_URL": offer.base, "API_KEY": offer.key, "MODEL": offer.main}
     heading = f"# For any client of OpenAI's API. The model's context is {offer.context} tokens."
-    return "\n".join([heading, *(f"export OPENAI_{k}={shlex.quote(v)}" for k, v in values.items())])
+    return (
+        f"{heading}\n{shell.exports({f'OPENAI_{name}': value for name, value in values.items()})}"
+    )
 
 
 def for_curl(offer: Offer) -> str:
     url = offer.remote.url
-    key = offer.remote.key and re.sub(r'([$`"\\])', r"\\\1", offer.remote.key)
+    key = shell.bearer(offer.remote.key)
     return "\n".join(
         [
             "# A direct answer",

@@ -1,7 +1,10 @@
+"""The command `status`."""
+
 import json
 from typing import Any
 
 from llama_gateway.cli import options
+from llama_gateway.terminal import printable
 
 
 def status(
@@ -43,17 +46,17 @@ def status(
         f"\nToday: {today['requests']:,} requests. The cache saved {saved} of reading, and "
         f"{today['reread']:,} tokens were read again."
     )
+    for remark in _remarks(report):
+        print(printable(f"\n{remark}"))
+
+
+def _remarks(report: dict[str, Any]) -> list[str]:
+    """Returns what is under way, and then what the user may want to change."""
+    remarks = [report["pause"]["message"]] if report.get("pause") else []
     for name, model in report["models"].items():
         if model["waiting_for"]:
-            print(f"\n{name} is waiting for {model['waiting_for']}.")
-        if model["last_error"]:
-            print(f"\nLast error of {name}: {model['last_error']}")
-    for repeated in report.get("repeated_calls", ()):
-        print(f"\n{repeated['message']}")
-    if report.get("cache_warning"):
-        print(f"\n{report['cache_warning']}")
-    if report["config_error"]:
-        print(f"\nThe last reload was refused: {report['config_error']}")
+            remarks.append(f"{name} is waiting for {model['waiting_for']}.")
+    return remarks + [advice["message"] for advice in report.get("advice", ())]
 
 
 def _in_flight(request: dict[str, Any]) -> dict[str, object]:

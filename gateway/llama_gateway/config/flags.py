@@ -69,6 +69,7 @@ _CONTINUATION = r"\\[ \t]*(?:\n|\Z)|\\[ \t]+(?=-)|(?<!\S)[\\^`](?!\S)"
 _PIECE = re.compile(
     rf"""(?P<gap>\s+|{_CONTINUATION}|(?<!\S)\#[^\n]*)
         |'(?P<single>[^']*)'
+        |"(?P<windows_path>(?:[A-Za-z]:|\.\.?|%\w+%|\\)\\[^"]*)"
         |"(?P<double>(?:\\"(?=[\s\S]*")|[^"])*)"
         |\\(?P<escaped>[ "'])
         |(?P<plain>[^\s'"\\]+|\\)""",

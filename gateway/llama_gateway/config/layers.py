@@ -1,6 +1,5 @@
 """Lays flags over variables over the file, and remembers where each value came from."""
 
-import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +18,7 @@ from pydantic_settings import (
 from llama_gateway.config.document import parse_mapping, plain
 from llama_gateway.config.settings import Settings
 from llama_gateway.config.values import is_off
+from llama_gateway.programs import find_program
 
 VARIABLE_PREFIX = "LLAMA_GATEWAY_"
 _MAPPINGS = ("limits", "models", "aliases")
@@ -55,7 +55,7 @@ class _Variables(EnvSettingsSource):
             value = text
         elif field_name in ("engine", "state_dir", "ram_dir") and not text.startswith("~"):
             # A variable's path starts from the working directory, not from the file.
-            value = Path((field_name == "engine" and shutil.which(text)) or text).absolute()
+            value = Path((field_name == "engine" and find_program(text)) or text).absolute()
         else:
             value = text
         return layer({field_name: value}, name)[field_name]

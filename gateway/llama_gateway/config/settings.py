@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, Literal, Self
 
 import platformdirs
@@ -290,6 +290,7 @@ class Settings(Section):
         default_factory=lambda: Path("/dev/shm") if sys.platform == "linux" else None,
         description="A tmpfs folder for the cached conversations that stay in RAM, or `off`",
     )
+    yield_to: v.Words = Field((), description="Programs, with *, for which the gateway pauses")
     max_loaded: v.PositiveOrAuto = 1
     unknown_model: Literal["default", "error"] = "default"
     image_urls: Annotated[
@@ -334,6 +335,15 @@ class Settings(Section):
         if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
             raise ValueError("a key is empty, or has spaces or characters beyond ASCII")
         return keys
+
+    @field_validator("yield_to")
+    @classmethod
+    def _program_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        """A process is known by its file's name, so a pasted path counts as that name."""
+        names = tuple(PureWindowsPath(name.strip()).name for name in names)
+        if not all(name.strip("*?") for name in names):
+            raise ValueError("a name matches every program; write one such as cyberpunk*")
+        return names
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:

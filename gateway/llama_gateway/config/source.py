@@ -1,5 +1,6 @@
 """Where a model's file comes from: a path, or the Hugging Face hub."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from pydantic import PlainValidator, ValidationInfo, WithJsonSchema
 from llama_gateway.config.values import folder_of, resolve_path
 
 _HUB = re.compile(
-    r"(?:hf:|https://huggingface\.co/)(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:hf:|(?:https://)?(?:huggingface|hf)\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
     r"(?:(?:@|/blob/|/resolve/)(?P<revision>\w[\w.-]*))?"
     r"(?::(?P<quant>[\w.-]+)(?:@(?P<late_revision>\w[\w.-]*))?"
     r"|/(?P<file>[^?]+\.gguf)(?:\?.*)?)?"
@@ -31,13 +32,21 @@ class HubFile:
 
 def is_source(word: str) -> bool:
     """Whether a word on a command line names a model."""
-    if word.startswith(("hf:", "https://")):
+    if _is_on_the_hub(word, Path()):
         return True
     return word.lower().endswith(".gguf") and not re.search(r"(^|\s)-", word)
 
 
+def _is_on_the_hub(text: str, folder: Path) -> bool:
+    """Ollama writes `hf.co/OWNER/REPO:QUANT`, and the engine `OWNER/REPO:QUANT`. A file wins."""
+    if text.startswith(("hf:", "https://", "http://")):
+        return True
+    is_named = re.fullmatch(r"(huggingface|hf)\.co/\S+|\w[\w.-]*/\w[\w.-]*:[\w-]+", text)
+    return bool(is_named) and not os.path.exists(folder / text)  # noqa: PTH110 - it never raises
+
+
 def parse_source(value: object, folder: Path) -> Path | HubFile:
-    if not isinstance(value, str) or not value.startswith(("hf:", "https://", "http://")):
+    if not isinstance(value, str) or not _is_on_the_hub(value.strip(), folder):
         return resolve_path(value, folder)
     match = _HUB.fullmatch(value.strip())
     if not match or ".." in (match["file"] or "").split("/"):

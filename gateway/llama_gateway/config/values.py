@@ -4,7 +4,6 @@ import ipaddress
 import math
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -16,6 +15,8 @@ from pydantic import (
     ValidationInfo,
     WithJsonSchema,
 )
+
+from llama_gateway.programs import find_program
 
 MIB = 1024**2
 GIB = 1024**3
@@ -103,7 +104,7 @@ def _program(value: object, info: ValidationInfo) -> Path:
     """A bare name that is no file beside the config is looked up on PATH."""
     name = re.sub(r"(?<=llama)\s+serve$", "", value.strip()) if isinstance(value, str) else value
     path = _path(name, info)
-    on_path = not path.is_file() and str(name) == path.name and shutil.which(path.name)
+    on_path = not path.is_file() and str(name) == path.name and find_program(path.name)
     return Path(on_path).absolute() if on_path else path
 
 

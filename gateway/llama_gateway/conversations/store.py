@@ -13,7 +13,7 @@ from pathlib import Path
 from llama_gateway.config.settings import Settings
 from llama_gateway.config.values import MIB
 from llama_gateway.engine.host import Host
-from llama_gateway.state import write_atomically
+from llama_gateway.state import change_time_ns, write_atomically
 from llama_gateway.tasks import Background
 
 FOLDER = "conversations"
@@ -136,5 +136,5 @@ class TextStore:
 
     def _last_clearing(self) -> int | None:
         with suppress(OSError):
-            return self._mark.stat().st_ctime_ns
+            return change_time_ns(self._mark.stat())
         return None

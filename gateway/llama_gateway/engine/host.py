@@ -12,7 +12,9 @@ from llama_gateway.engine.probe import probe_facts
 from llama_gateway.engine.process import ChildProcess
 from llama_gateway.errors import SetupError
 from llama_gateway.launch.architectures import explain_failed_start
+from llama_gateway.launch.builds.finding import replace_build
 from llama_gateway.launch.failures import Failure
+from llama_gateway.launch.hardware import read_hardware
 from llama_gateway.launch.plan import Plan
 from llama_gateway.launch.preparation import Facts
 from llama_gateway.threads import Result, in_thread
@@ -41,6 +43,12 @@ class Host:
 
     async def explain_failed_start(self, failure: Failure, plan: Plan) -> Failure:
         return await in_thread(lambda: explain_failed_start(failure, plan))
+
+    async def free_vram(self, plan: Plan) -> int:
+        return (await in_thread(lambda: read_hardware(plan.binary, plan.model.env))).free_vram
+
+    async def replace_build(self, settings: Settings, plan: Plan) -> bool:
+        return await in_thread(lambda: replace_build(settings, plan.binary.path))
 
     async def offload(self, work: Callable[[], Result]) -> Result:
         return await in_thread(work)

@@ -82,7 +82,7 @@ class Instance:
         """After an error from the engine: some backends stay up when out of memory."""
         await self._await_exit(0.1)  # Lets its log catch up.
         failure = recognise(self._recent_errors())
-        if failure and failure.cause is Cause.OUT_OF_VRAM:
+        if failure and failure.cause in (Cause.OUT_OF_VRAM, Cause.WRONG_BUILD):
             self._end(failure)
         return bool(self.failure)
 

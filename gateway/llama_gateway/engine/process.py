@@ -16,6 +16,7 @@ import psutil
 
 from llama_gateway.engine.endpoint import Endpoint
 from llama_gateway.engine.transport import Exchange
+from llama_gateway.errors import SetupError
 from llama_gateway.launch.binary import child_environment
 
 _LONGEST_LINE = 2000
@@ -77,7 +78,7 @@ class ChildProcess:
         try:
             env = child_environment(env | endpoint.variables)
             self._process = self._guard.spawn(self.argv, env, folder)
-        except (OSError, ValueError):
+        except (OSError, ValueError, SetupError):
             self._guard.release()
             raise
         self.pid = self._process.pid

@@ -6,10 +6,12 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from llama_gateway.config.model_config import ModelConfig
+from llama_gateway.engine import freed_memory
 from llama_gateway.engine.host import Host
 from llama_gateway.engine.instance import Instance, Owner
 from llama_gateway.engine.model_files import ModelFiles
@@ -20,9 +22,9 @@ from llama_gateway.launch.advice import blockers, warnings
 from llama_gateway.launch.failures import Cause, Failure
 from llama_gateway.launch.learned import Learned, launch_settings
 from llama_gateway.launch.plan import Plan, served_context
-from llama_gateway.launch.recovery import RETRY_DELAYS, final_verdict, plan_restart
+from llama_gateway.launch.recovery import RETRY_DELAYS, Restart, final_verdict, plan_restart
 from llama_gateway.state import write_record
-from llama_gateway.tasks import Background, Changes, now
+from llama_gateway.tasks import Background, Changes, helper, now
 
 _LOG_LINES = 1000
 _STEADY_AFTER = 60
@@ -69,6 +71,8 @@ class Supervisor:
         self._launched_with = config.settings
         self._unproven: dict[Path, Learned] = {}
         self._failures_in_a_row = 0
+        self.has_more_room = False
+        """Whether the running engine was made smaller for a program that has left the card."""
         self._loading_before = self._entered = 0.0
 
     @property
@@ -92,8 +96,8 @@ class Supervisor:
     @property
     def is_outdated(self) -> bool:
         before, after = self._launched_with, self._config.settings
-        if before is after:
-            return False
+        if self.has_more_room or before is after:
+            return self.has_more_room
         old, new = before.models[self.name], after.models[self.name]
         return (
             launch_settings(old) != launch_settings(new)
@@ -173,6 +177,7 @@ class Supervisor:
         profile = await self._files.profile()
         facts = await self._host.gather_facts(settings, settings.models[self.name], profile)
         learned = self._unproven.pop(facts.learned_file, None) or facts.remembered()
+        learned = learned.as_it_applies_to(facts.hardware)
         plan = facts.plan(learned)
         self._announce(plan)
         owner = Owner(lambda: self._config.keys.stall_timeout, self.log.append, self._on_failure)
@@ -183,15 +188,19 @@ class Supervisor:
                 async with self.instance.running() as instance:
                     failure = await self._bring_up(instance)
                     if was_ready := failure is None:
-                        if learned.steps:
+                        if learned.steps or facts.learned_file.exists():
                             write_record(facts.learned_file, learned)
-                        failure = await self._serve(instance)
+                        with helper(partial(self._await_room, plan, learned), "Watching the card"):
+                            failure = await self._serve(instance)
             finally:
-                self.instance = None
+                self.instance, self.has_more_room = None, False
         if not failure or self.state is State.STOPPING:
             return 0
         in_a_row = self._failures_in_a_row
         restart = plan_restart(failure, plan, learned, was_ready=was_ready, in_a_row=in_a_row)
+        is_wrong_build = failure.cause is Cause.WRONG_BUILD and not was_ready
+        if is_wrong_build and await self._host.replace_build(settings, plan):
+            restart = Restart(Learned(), 0, "This build cannot use the card, so the next is tried.")
         if not restart:
             raise GatewayError(final_verdict(failure))
         log.warning("%s: %s Restarting.", self.name, restart.reason)
@@ -220,6 +229,16 @@ class Supervisor:
         if instance.client.activity.completed > proofs or now() - since > _STEADY_AFTER:
             self._failures_in_a_row = 0
         return instance.failure
+
+    async def _await_room(self, plan: Plan, learned: Learned) -> None:
+        """Asks for a new launch once the program that this one gave way to has left the card."""
+        if freed_memory.was_squeezed(plan, learned):
+            await freed_memory.until_freed(self._host, plan)
+            log.info(
+                "%s: The card has room again, so it restarts with its own settings.", self.name
+            )
+            self.has_more_room = True
+            self._on_change()
 
     def _on_failure(self) -> None:
         if self.state is State.READY:

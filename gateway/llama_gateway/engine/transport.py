@@ -8,6 +8,7 @@ engine closes one that has streamed, and an idle one holds one of its threads.
 import asyncio
 import errno
 import socket
+import sys
 
 import httptools
 
@@ -117,6 +118,8 @@ class Exchange(asyncio.Protocol):
 
 def _start_sending(path: str, pieces: list[memoryview]) -> tuple[socket.socket, list[memoryview]]:
     """The engine can begin while the loop still takes the socket over. Gives what is left."""
+    if sys.platform == "win32":
+        raise OSError("Windows has no Unix sockets")
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.setblocking(False)

@@ -13,6 +13,8 @@ from llama_gateway.launch.preparation import Facts
 from llama_gateway.launch.recovery import next_attempt
 from llama_gateway.state import write_record
 
+DOES_NOT_START = "The model does not start as it is configured."
+
 
 def launch(host: Host, plan: Plan, folder: Path) -> AbstractAsyncContextManager[Instance]:
     return Instance(host, plan, folder, Owner(lambda: plan.model.stall_timeout)).running()
@@ -27,7 +29,7 @@ async def find_working(host: Host, facts: Facts, folder: Path) -> Learned:
         if not failure:
             return learned
         if not (better := next_attempt(failure, plan, learned)):
-            raise SetupError(f"The model does not start as it is configured. {failure}")
+            raise SetupError(f"{DOES_NOT_START} {failure}")
         learned = better
 
 

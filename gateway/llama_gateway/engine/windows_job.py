@@ -7,6 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from llama_gateway.programs import command_for
+
 assert sys.platform == "win32"
 
 _EXTENDED_LIMIT_INFORMATION = 9
@@ -31,13 +33,14 @@ class Guard:
         self, argv: Sequence[str], env: dict[str, str], folder: Path
     ) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(
-            argv,
+            command_for(argv),
             env=env,
             cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # Ctrl-C is the gateway's to handle.
+            # In a console of its own, it outlives Ctrl-C and a closed window until it has saved.
+            creationflags=subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW,
         )
         handle = self._kernel.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, process.pid)
         joined = self._kernel.AssignProcessToJobObject(self._job, ctypes.c_void_p(handle))

@@ -40,10 +40,15 @@ def blockers(plan: Plan) -> list[str]:
     return found
 
 
+def slower_engine(plan: Plan) -> str | None:
+    """Says why the engine is slower than this machine allows, and how to get a faster one."""
+    return plan.binary.notice or plan.hardware.unused_gpu_warning
+
+
 def warnings(plan: Plan) -> list[str]:
     found = [*_memory_warnings(plan), *_placement_warnings(plan), *_build_warnings(plan)]
-    if unused := plan.hardware.unused_gpu_warning:
-        found.insert(0, unused)
+    if slower := slower_engine(plan):
+        found.insert(0, slower)
     if plan.model.kind == "chat" and plan.context < AGENT_CONTEXT:
         found.append(
             f"A context of {plan.context} serves chat and auxiliary tasks, but is small for an "
@@ -60,6 +65,12 @@ def _build_warnings(plan: Plan) -> Iterator[str]:
             "With MTP and several slots, this build may now and then give a request the recurrent "
             "state of another that runs beside it. Run `llama-gateway engine update`, or use "
             "`slots: 1` or `mtp: off`."
+        )
+    # A blank model makes no call to probe with. b9222 has both faults, and 1.0.0 has neither.
+    if plan.model.kind == "chat" and plan.binary.has("--spec-type") and not can.rolls_back_soundly:
+        yield (
+            "This build drops one leading space from a tool call's argument, which corrupts an "
+            "agent's edits of indented code. Run `llama-gateway engine update`."
         )
     if plan.host_bytes > GIB and can.lacks_avx:
         yield (

@@ -13,6 +13,8 @@ from pydantic import BaseModel, Field
 from llama_gateway.config.flags import canonical
 from llama_gateway.errors import SetupError
 from llama_gateway.launch.capabilities import Capabilities
+from llama_gateway.launch.failures import windows_exit
+from llama_gateway.programs import command_for
 from llama_gateway.state import cache_dir, file_identity, fingerprint, read_record, write_record
 
 _HELP_LINE = re.compile(r"((?:--?[A-Za-z][\w.-]*, +)*--?[A-Za-z][\w.-]*)(?: (\S.*?))?(?: {2,}|$)")
@@ -33,6 +35,8 @@ class Binary(BaseModel, frozen=True):
     subcommand: tuple[str, ...] = ()
     """`serve`, for the single program `llama`."""
     can: Capabilities = Field(Capabilities(), exclude=True)
+    notice: str | None = Field(None, exclude=True)
+    """Why the gateway installed this build and not a faster one, if it did."""
 
     @property
     def command(self) -> list[str]:
@@ -83,7 +87,7 @@ def ask(
     """Run the binary with flags that make it print and exit."""
     try:
         result = subprocess.run(
-            [*command, *flags],
+            command_for([*command, *flags]),
             env=child_environment(env),
             cwd=folder,
             stdin=subprocess.DEVNULL,
@@ -134,7 +138,7 @@ def inspect_binary(path: Path, state_dir: Path) -> Binary:
 def _question(path: Path, identity: str) -> Binary:
     for subcommand in ((), ("serve",)):
         command = [str(path), *subcommand]
-        output = ask(command, "--help")[1]
+        status, output = ask(command, "--help")
         if {"--host", "--port"} <= (flags := parse_help(output)).keys():
             version = re.search(r"version: (.*)", ask(command, "--version")[1])
             build = version[1] if version else ""
@@ -143,6 +147,8 @@ def _question(path: Path, identity: str) -> Binary:
             )
         if not re.search(r"^\s+serve\s", output, re.MULTILINE) and path.stem != "llama":
             break
+    if failure := windows_exit(status):
+        raise SetupError(f"{path} does not run. {failure}")
     said = "\n".join(output.splitlines()[-5:])
     raise SetupError(f"{path} does not answer --help as llama-server does. It said:\n{said}")
 

@@ -15,6 +15,7 @@ class Cause(StrEnum):
     KILLED = "killed"
     CRASH = "crash"
     CANNOT_START = "cannot_start"
+    WRONG_BUILD = "wrong_build"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,24 @@ class Failure:
 
 
 _MTP_WITH_IMAGE = "MTP and images do not work together on this build."
+WRONG_BUILD = "This build of llama.cpp has no code that this card and its driver can run."
+_WINDOWS_EXITS = {
+    0xC0000135: (
+        Cause.CANNOT_START,
+        "A DLL is missing. Install Microsoft's Visual C++ Redistributable, and for a CUDA build, "
+        "put the files of the release's `cudart-` archive beside llama-server.exe.",
+    ),
+    0xC0000139: (
+        Cause.CANNOT_START,
+        "A DLL is too old. Update Microsoft's Visual C++ Redistributable and the GPU's driver.",
+    ),
+    0xC000001D: (Cause.CANNOT_START, "This build needs a newer CPU. Take another build."),
+    0xC0000017: (Cause.OUT_OF_RAM, "The machine ran out of RAM."),
+    0xC000012D: (Cause.OUT_OF_RAM, "The machine ran out of RAM, and its page file is too small."),
+    0xC0000005: (Cause.CRASH, "llama-server crashed with an access violation."),
+    0xC000013A: (Cause.KILLED, "llama-server was ended by Ctrl-C, or with its window."),
+}
+# The first that matches counts. The wordings are those of llama.cpp's backends and their drivers.
 _SIGNS = [
     (
         r"unknown model architecture: ('.*')",
@@ -63,18 +82,45 @@ _SIGNS = [
     ),
     (r"GGML_ASSERT\(i01 >= 0 && i01 < ne01\)", Cause.MTP, _MTP_WITH_IMAGE),
     (
-        r"cudaMalloc failed: out of memory|(?:CUDA|ROCm) error: out of memory"
-        r"|(?:failed|unable) to allocate (?:CUDA|ROCm|Vulkan|Metal|MTL|SYCL)\d* buffer"
+        r"PTX was compiled with an unsupported toolchain|no kernel image is available"
+        r"|has no device code compatible with|PTX JIT compil\w+ (?:failed|library not found)"
+        r"|ROCm error: invalid device function",
+        Cause.WRONG_BUILD,
+        f"{WRONG_BUILD} Update the driver, or take another build with `llama-gateway engine "
+        "install --backend vulkan`.",
+    ),
+    (
+        r"cudaMalloc failed: out of memory|(?:CUDA|ROCm|MUSA) error: out of memory"
+        r"|error: the resource allocation failed|BLAS_STATUS_ALLOC_FAILED"
+        r"|(?:failed|unable) to allocate (?:CUDA|ROCm|MUSA|Vulkan|Metal|MTL|SYCL|OpenCL)\d*"
+        r"(?:_Private|_Mapped|_Split)? (?:Hadamard \w+ )?buffer"
         r"|Device memory allocation of size \d+ failed|ErrorOutOfDeviceMemory"
-        r"|CommandBufferCallbackErrorOutOfMemory|backend is in error state",
+        r"|CommandBufferCallbackErrorOutOfMemory|backend is in error state"
+        r"|error: failed to allocate buffer, size|error: vm_allocate failed"
+        r"|can't allocate \d+ Bytes of memory on device|SYCL\d+: cannot allocate"
+        r"|_ERROR_OUT_OF_(?:DEVICE_MEMORY|RESOURCES)|out of memory for virtual memory pool"
+        r"|failed to allocate [\d.]+ MiB \(err=",
         Cause.OUT_OF_VRAM,
         "The GPU ran out of memory.",
     ),
     (
-        r"insufficient memory \(attempted to allocate|std::bad_alloc"
-        r"|(?:failed|unable) to allocate CPU\w* buffer",
+        r"insufficient memory \(attempted to allocate|std::bad_alloc|bad allocation"
+        r"|(?:failed|unable) to allocate (?:CPU\w*|AMX|\w+_Host) buffer|ErrorOutOfHostMemory"
+        r"|can't allocate \d+ Bytes of memory on host|_ERROR_OUT_OF_HOST_MEMORY"
+        r"|ggml_[cm]alloc: failed to allocate|failed to allocate output buffer",
         Cause.OUT_OF_RAM,
         "The machine ran out of RAM.",
+    ),
+    (
+        r"ErrorDeviceLost|ggml_vulkan: device lost",
+        Cause.OUT_OF_VRAM,
+        "The driver reset the GPU, as it does when the card is full or one batch takes too long.",
+    ),
+    # These name no device. They follow one of the lines above, unless that was lost.
+    (
+        r"failed to allocate (?:compute (?:pp |tg )?buffers|buffer for (?:kv|rs) cache|graph$)",
+        Cause.OUT_OF_VRAM,
+        "The engine ran out of memory.",
     ),
     # These two also follow a lack of memory, so they come after it.
     (
@@ -92,19 +138,23 @@ _LAST_LINES = 8
 
 
 def recognise(lines: Sequence[str]) -> Failure | None:
+    """Returns the failure that an engine's log lines show, if it is a known one."""
     text = "\n".join(lines)
     for pattern, cause, summary in _SIGNS:
-        if match := re.search(pattern, text):
+        if match := re.search(pattern, text, re.MULTILINE):
             return Failure(cause, summary.format(*match.groups()))
     return None
 
 
 def diagnose(exit_code: int, lines: Sequence[str], *, drafting_on_image: bool) -> Failure:
-    """The last lines can be lost at exit, so the cause may stay unknown."""
+    """Returns why an engine ended. Its last lines can be lost, so that may stay unknown."""
     if known := recognise(lines):
         return known
     if exit_code == 0:
         return Failure(Cause.KILLED, "llama-server exited with code 0, as it does on SIGTERM.")
+    if failure := windows_exit(exit_code):
+        is_mtp = drafting_on_image and failure.cause is Cause.CRASH
+        return Failure(Cause.MTP, _MTP_WITH_IMAGE) if is_mtp else failure
     if exit_code > 0:
         return Failure(Cause.CRASH, f"llama-server exited with code {exit_code}.")
     name = next((s.name for s in signal.Signals if s == -exit_code), f"signal {-exit_code}")
@@ -114,6 +164,14 @@ def diagnose(exit_code: int, lines: Sequence[str], *, drafting_on_image: bool) -
     if drafting_on_image:
         return Failure(Cause.MTP, _MTP_WITH_IMAGE)
     return Failure(Cause.CRASH, f"llama-server crashed with {name}.")
+
+
+def windows_exit(exit_code: int) -> Failure | None:
+    """Returns the failure that one of Windows' status codes stands for."""
+    if exit_code < 0xC0000000:
+        return None
+    crash = Cause.CRASH, f"llama-server crashed with the status 0x{exit_code:X}."
+    return Failure(*_WINDOWS_EXITS.get(exit_code, crash))
 
 
 def last_lines(lines: Sequence[str]) -> tuple[str, ...]:

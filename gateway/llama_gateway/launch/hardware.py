@@ -1,7 +1,6 @@
 """This machine's GPUs and memory."""
 
 import os
-import re
 import shutil
 import sys
 from contextlib import suppress
@@ -10,19 +9,11 @@ from pathlib import Path
 
 import psutil
 
-from llama_gateway.config.values import MIB
 from llama_gateway.launch.binary import Binary, ask
+from llama_gateway.launch.devices import Device, parse_devices
+from llama_gateway.programs import find_program
 
-_DEVICE = re.compile(r"^\s+(\w+): (.*) \((\d+) MiB, (\d+) MiB free\)", re.MULTILINE)
 _PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD", "0x8086": "Intel"}
-
-
-@dataclass(frozen=True)
-class Device:
-    name: str
-    description: str
-    total: int
-    free: int
 
 
 @dataclass(frozen=True)
@@ -52,25 +43,34 @@ class Hardware:
 
     @property
     def shares_memory(self) -> bool:
-        return any(device.name.startswith(("Metal", "MTL")) for device in self.devices)
+        """Whether the GPU's memory is a share of the RAM, as on a Mac."""
+        return any(device.is_integrated for device in self.devices)
+
+    @property
+    def free_vram(self) -> int:
+        return sum(device.free for device in self.devices)
 
     @property
     def unused_gpu_warning(self) -> str | None:
+        """Says so if the engine leaves a card unused, or drives it more slowly than it could."""
+        on_nvidia = [device.backend for device in self.devices if device.vendor == "NVIDIA"]
+        if "Vulkan" in on_nvidia:
+            return (
+                "This build drives the NVIDIA card through Vulkan, which reads prompts more slowly "
+                "than CUDA. For CUDA, run `llama-gateway engine install --backend cuda`."
+            )
+        if self.devices and "NVIDIA" in self.gpu_vendors and self.shares_memory and not on_nvidia:
+            return (
+                "This engine sees only the integrated GPU, and not the NVIDIA card. Check the "
+                "driver, and run `llama-gateway engine install --backend cuda`."
+            )
         if self.devices or not self.gpu_vendors:
             return None
         return (
             f"This machine has a GPU ({', '.join(self.gpu_vendors)}), but this engine cannot use "
-            "it, so the model runs on the CPU. Check the driver, and point `engine` at a CUDA or "
-            "Vulkan build of llama-server."
+            "it, so the model runs on the CPU. Check the driver, and run `llama-gateway engine "
+            "install`, or point `engine` at a CUDA or Vulkan build of llama-server."
         )
-
-
-def parse_devices(listing: str) -> tuple[Device, ...]:
-    return tuple(
-        Device(name, description, int(total) * MIB, int(free) * MIB)
-        for name, description, total, free in _DEVICE.findall(listing)
-        if int(total)  # BLAS libraries are listed too.
-    )
 
 
 def read_hardware(
@@ -103,7 +103,7 @@ def gpu_vendors(root: Path = Path("/")) -> tuple[str, ...]:
         built_in = vendor == "Intel" and device.name.startswith("0000:00:")
         if vendor and _read(device / "class").startswith("0x03") and not built_in:
             vendors.add(vendor)
-    if shutil.which("nvidia-smi"):  # On Windows and under WSL there is no bus to read.
+    if find_program("nvidia-smi"):  # On Windows and under WSL there is no bus to read.
         vendors.add("NVIDIA")
     return tuple(sorted(vendors))
 

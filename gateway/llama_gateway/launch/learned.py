@@ -12,6 +12,9 @@ from llama_gateway.launch.binary import Binary
 from llama_gateway.launch.hardware import Hardware
 from llama_gateway.state import fingerprint
 
+MTP_OFF = "MTP is off."
+# A desktop's own use of the card moves by less than this, and a game's by far more.
+MUCH_MEMORY = GIB // 2
 _LAUNCH_KEYS = ("model", "mmproj", "kind", "context", "slots", "mtp", "fit_target", "args", "env")
 
 
@@ -24,6 +27,14 @@ class Learned(BaseModel, frozen=True):
     expert_cache: NonNegativeInt | None = None
     mtp_off: bool = False
     steps: tuple[str, ...] = ()
+    free_vram: NonNegativeInt | None = None
+    """The bytes that were free on the cards when memory last ran out."""
+
+    def as_it_applies_to(self, hardware: Hardware) -> "Learned":
+        """Returns this without its smaller settings, if more of the card is free than was then."""
+        if self.free_vram is None or hardware.free_vram < self.free_vram + MUCH_MEMORY:
+            return self
+        return Learned(mtp_off=True, steps=(MTP_OFF,)) if self.mtp_off else Learned()
 
 
 def launch_settings(model: ModelSettings) -> dict[str, object]:

@@ -9,6 +9,7 @@ from llama_gateway.config.settings import ModelSettings, Settings
 from llama_gateway.errors import ConfigError
 from llama_gateway.launch.binary import Binary, ask, inspect_binary
 from llama_gateway.launch.builds.finding import find_engine
+from llama_gateway.launch.builds.setbacks import notice_on
 from llama_gateway.launch.hardware import Hardware, read_hardware
 from llama_gateway.launch.learned import Learned, learned_path
 from llama_gateway.launch.plan import Plan, plan_launch
@@ -24,14 +25,19 @@ class Facts:
     learned_file: Path
 
     def remembered(self) -> Learned:
-        return read_record(self.learned_file, Learned) or Learned()
+        """Returns what earlier launches have learned, as far as it still applies."""
+        return (read_record(self.learned_file, Learned) or Learned()).as_it_applies_to(
+            self.hardware
+        )
 
     def plan(self, learned: Learned) -> Plan:
         return plan_launch(self.model, self.profile, self.binary, self.hardware, learned)
 
 
 def load_binary(settings: Settings, model: ModelSettings) -> Binary:
-    return inspect_binary(model.engine or find_engine(settings), settings.state_dir)
+    """Returns the engine of a model, which is installed first if there is none."""
+    binary = inspect_binary(model.engine or find_engine(settings), settings.state_dir)
+    return binary.model_copy(update={"notice": notice_on(binary.path)})
 
 
 def gather_facts(

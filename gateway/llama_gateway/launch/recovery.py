@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llama_gateway.config.flags import find, number_of
 from llama_gateway.launch.failures import Cause, Failure
-from llama_gateway.launch.learned import Learned
+from llama_gateway.launch.learned import MTP_OFF, Learned
 from llama_gateway.launch.memory import DEFAULT_FIT_TARGET, DEFAULT_UBATCH
 from llama_gateway.launch.plan import Plan, base_margins
 
@@ -53,7 +53,7 @@ def next_attempt(failure: Failure, plan: Plan, learned: Learned) -> Learned | No
     """What to change for the next launch, or None when nothing is left to try."""
     step: _Step | None = None
     if failure.cause is Cause.MTP and plan.draft:
-        step = "MTP is off.", {"mtp_off": True}
+        step = MTP_OFF, {"mtp_off": True}
     elif failure.cause is Cause.OUT_OF_VRAM:
         move, halve = _move_off_gpu(plan, learned), _halve_expert_cache(plan)
         # Fit would only fill what a smaller cache frees, as long as the cache itself fits.
@@ -64,7 +64,9 @@ def next_attempt(failure: Failure, plan: Plan, learned: Learned) -> Learned | No
     if not step:
         return None
     steps = (*learned.steps, f"{failure.summary} {step[0]}")
-    return learned.model_copy(update={**step[1], "steps": steps})
+    is_about_vram = failure.cause is Cause.OUT_OF_VRAM and plan.hardware.devices
+    free_vram = plan.hardware.free_vram if is_about_vram else learned.free_vram
+    return learned.model_copy(update={**step[1], "steps": steps, "free_vram": free_vram})
 
 
 def _move_off_gpu(plan: Plan, learned: Learned) -> _Step | None:

@@ -145,7 +145,7 @@ class EngineRun:
             await relay.deliver(chunks)
             if chain.verdict:
                 await self._obey(stream)
-            elif was_in_prefill or lease.has_rivals:
+            elif was_in_prefill or lease.is_slot_wanted:
                 lease.set_pausable(self._may_pause())
                 if lease.asked_to_pause and transcript.ends_with_whole_token:
                     await self._cut(stream)

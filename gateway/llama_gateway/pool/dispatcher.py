@@ -8,13 +8,16 @@ from llama_gateway.pool.registry import Registry
 from llama_gateway.pool.sizing import Sizer
 from llama_gateway.scheduling.capacity import Memory
 from llama_gateway.scheduling.scheduler import Grant, Load, Pause, Scheduler
-from llama_gateway.tasks import now
+from llama_gateway.tasks import Changes, now
 
 
 class Dispatcher:
     def __init__(self, models: Registry, sizer: Sizer) -> None:
         self.scheduler = Scheduler(models.scheduled, sizer.limit)
         self._models, self._sizer = models, sizer
+        self.pause_message: str | None = None
+        """Says who paused the gateway, while it is paused."""
+        self.decisions = Changes()
         self._timer: asyncio.TimerHandle | None = None
         self._is_due = self._is_deciding = self._is_closed = False
 
@@ -31,6 +34,7 @@ class Dispatcher:
         finally:
             self._is_deciding = False
         self._models.drop_finished()
+        self.decisions.announce()
         self._sizer.size_the_unknown(self._sized)
         if self._timer:
             self._timer.cancel()
@@ -43,6 +47,11 @@ class Dispatcher:
         elif model.supervisor.state is State.FAILED:
             for lease in list(model.leases):
                 lease.engine_failed()
+        self.decide()
+
+    def set_paused(self, message: str | None) -> None:
+        self.pause_message = message
+        self.scheduler.paused(bool(message))
         self.decide()
 
     def close(self) -> None:

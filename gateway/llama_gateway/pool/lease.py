@@ -72,8 +72,9 @@ class Lease:
         return self._priority > 0 and self.model.keys.preempt
 
     @property
-    def has_rivals(self) -> bool:
-        return bool(self.model.scheduled.queue.waiting)
+    def is_slot_wanted(self) -> bool:
+        """Whether another request, or a pause of the gateway, waits for this model's slots."""
+        return bool(self.model.scheduled.queue.waiting) or self._scheduler.is_paused
 
     @property
     def asked_to_pause(self) -> bool:
@@ -124,7 +125,7 @@ class Lease:
     def set_pausable(self, pausable: bool) -> None:
         if self._request and self._request.pausable != pausable:
             self._scheduler.became_pausable(self._request, pausable)
-            if self.has_rivals or self.asked_to_pause:
+            if self.is_slot_wanted or self.asked_to_pause:
                 self._dispatcher.decide()
 
     def when_asked_to_pause(self, callback: Callable[[], None] | None) -> None:
@@ -181,14 +182,16 @@ class Lease:
             async with asyncio.timeout_at(deadline) as self._wait:
                 yield
         except TimeoutError:
-            state = self.model.state
-            raise self._error or Unavailable(
-                f"{self.model.name} is {'busy' if state is State.READY else state}, and the "
-                "request has waited as long as `limits.queue_wait` or its client allows. Try "
-                "again shortly.",
-                code="queue_wait",
-            ) from None
+            raise self._error or self._waited_too_long() from None
         finally:
             self._wait = None
         if self._error:
             raise self._error
+
+    def _waited_too_long(self) -> Unavailable:
+        waited = "has waited as long as `limits.queue_wait` or its client allows"
+        if pause := self._dispatcher.pause_message:
+            return Unavailable(f"{pause} The request {waited}.", code="paused")
+        state = "busy" if self.model.state is State.READY else self.model.state
+        problem = f"{self.model.name} is {state}, and the request {waited}. Try again shortly."
+        return Unavailable(problem, code="queue_wait")

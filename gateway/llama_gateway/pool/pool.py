@@ -39,6 +39,7 @@ class Pool:
         self.admission = Admission(lambda: self.settings.limits)
         self.is_draining = self._was_unloaded = False
         self._host, self._background = host, background
+        self._vacating = asyncio.Lock()
         self.thread_tools = ThreadTools(settings.state_dir, host, background)
         self.recorder = Recorder(metrics, Journal(lambda: self.settings))
         self.conversations = Conversations(self.recorder.journal)
@@ -82,6 +83,7 @@ class Pool:
     async def load(self, name: str) -> None:
         if self.is_draining:
             raise stopping()
+        self._refuse_while_paused()
         model = self.models[name]
         with Lease(self._dispatcher, model, PRIORITIES["normal"]) as lease:
             await lease.profile()
@@ -109,18 +111,46 @@ class Pool:
 
     @asynccontextmanager
     async def vacated(self) -> AsyncIterator[Host]:
-        """The machine to oneself, once running requests have ended. Others wait in the queue."""
-        were_loaded = [model.name for model in self.models if model.scheduled.is_resident]
-        self._scheduler.suspended(True)
-        try:
-            self._dispatcher.decide()
-            await asyncio.gather(*(model.supervisor.next_stop() for model in self.models))
-            yield self._host
-        finally:
-            self._scheduler.suspended(False)
-            for name in self.settings.models.keys() & were_loaded:
-                self._preload(self.models[name])
-            self._dispatcher.decide()
+        """Lends the machine out, once running requests have ended. Others wait in the queue."""
+        async with self._vacating:
+            self._refuse_while_paused()
+            were_loaded = [model.name for model in self.models if model.scheduled.is_resident]
+            self._scheduler.suspended(True)
+            try:
+                self._dispatcher.decide()
+                await asyncio.gather(*(model.supervisor.next_stop() for model in self.models))
+                yield self._host
+            finally:
+                self._scheduler.suspended(False)
+                for name in self.settings.models.keys() & were_loaded:
+                    self._preload(self.models[name])
+                self._dispatcher.decide()
+
+    @property
+    def pause_message(self) -> str | None:
+        """Says who paused the gateway, while it is paused."""
+        return self._dispatcher.pause_message
+
+    def set_paused(self, message: str | None) -> None:
+        """Begins a pause, or with None ends it. The models that were loaded then load again."""
+        if message and not self.pause_message:
+            for model in self.models:
+                scheduled = model.scheduled
+                if scheduled.is_resident and not (scheduled.retired or scheduled.must_unload):
+                    self._preload(model)
+        self._dispatcher.set_paused(message)
+
+    async def engines_gone(self) -> None:
+        """Waits until a pause has stopped every engine, or has ended."""
+        async with self._vacating:
+            pass
+        await self._dispatcher.decisions.until(
+            lambda: not self.pause_message or all(m.scheduled.is_absent for m in self.models)
+        )
+
+    def _refuse_while_paused(self) -> None:
+        if self.pause_message:
+            raise Unavailable(f"{self.pause_message} Nothing loads meanwhile.", code="paused")
 
     def reconfigure(self, settings: Settings) -> None:
         """A changed launch restarts under its queue. Only other weights make another model."""
@@ -170,13 +200,18 @@ class Pool:
         for name, keys in self.settings.models.items():
             newest = next(iter(self.models.named(name)), None)
             if not newest or newest.scheduled.retired:
-                on_change = self._dispatcher.engine_changed
+                on_change = self._engine_changed
                 self.models.add(Model(name, self.settings, self._around, on_change, newest))
                 self.metrics.introduce(name, Cause)
             swappable = keys.kind == "chat" and not keys.pinned
             self._scheduler.configured(
                 self.models[name].scheduled, swappable=swappable, idle_unload=keys.idle_unload
             )
+
+    def _engine_changed(self, model: Model) -> None:
+        if model.supervisor.has_more_room and model.supervisor.serving:
+            self._preload(model)  # The scheduler is about to unload it.
+        self._dispatcher.engine_changed(model)
 
     def _is_urgent_waiting(self) -> bool:
         leases = (lease for model in self.models for lease in model.leases)

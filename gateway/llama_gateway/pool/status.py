@@ -17,9 +17,10 @@ from llama_gateway.engine.client import EngineClient
 from llama_gateway.engine.instance import Instance
 from llama_gateway.engine.states import State
 from llama_gateway.errors import ApiError, EngineLost, Unavailable
-from llama_gateway.launch.advice import blockers, warnings
+from llama_gateway.launch.advice import blockers, slower_engine, warnings
 from llama_gateway.pool.model import Model
 from llama_gateway.pool.pool import Pool
+from llama_gateway.pool.summary import advice_on, summary_of
 from llama_gateway.shaping.names import Target, all_targets, resolve_target
 from llama_gateway.tasks import Background
 from llama_gateway.telemetry.engine_metrics import label_and_join, prompt_tokens_in
@@ -31,8 +32,13 @@ _PEEK_WAIT = 30
 
 class Monitor:
     def __init__(
-        self, pool: Pool, background: Background, config_error: Callable[[], str | None]
+        self,
+        pool: Pool,
+        background: Background,
+        config_error: Callable[[], str | None],
+        pause: Callable[[], Json | None] = lambda: None,
     ) -> None:
+        self._pause = pause
         self._pool, self._background, self._config_error = pool, background, config_error
         self._started = int(time.time())
         self._pages: WeakKeyDictionary[Instance, str] = WeakKeyDictionary()
@@ -42,7 +48,7 @@ class Monitor:
     def is_ready(self) -> bool:
         pool = self._pool
         main = pool.models[pool.settings.main_model]
-        if pool.is_draining or main.state is State.FAILED:
+        if pool.is_draining or pool.pause_message or main.state is State.FAILED:
             return False
         if (worked := main.supervisor.last_start_worked) is not None:
             return worked
@@ -53,9 +59,10 @@ class Monitor:
 
     def status(self) -> Json:
         models, memory, recorder = self._pool.models, psutil.virtual_memory(), self._pool.recorder
-        return {
+        report = {
             "ready": self.is_ready,
             "draining": self._pool.is_draining,
+            "pause": self._pause(),
             "config_error": self._config_error(),
             "queued": sum(model.queued for model in models),
             "running": sum(model.running for model in models),
@@ -72,6 +79,7 @@ class Monitor:
             "repeated_calls": self._pool.repeated_calls.current(),
             "cache_warning": self._pool.cache.disk.warning,
         }
+        return report | {"summary": summary_of(report), "advice": advice_on(report)}
 
     def describe(self, target: Target) -> Json:
         supervisor = self._pool.models[target.model].supervisor
@@ -176,9 +184,11 @@ class Monitor:
         scheduled, running = model.scheduled, len(model.scheduled.queue.begun)
         if model.files.is_reading and not model.files.error and scheduled.is_absent:
             return "its files"
+        if self._pool.pause_message and scheduled.is_absent:
+            return "the pause to end" if scheduled.queue.waiting else None
         if scheduled.is_resident and running:
             replies = f"{running} running {'reply' if running == 1 else 'replies'} to end"
-            if scheduled.must_unload:
+            if scheduled.must_unload or self._pool.pause_message:
                 return f"{replies}, before it unloads"
             return f"{replies}, before it restarts" if model.supervisor.is_outdated else None
         if scheduled.is_absent and scheduled.queue.waiting:
@@ -213,6 +223,9 @@ class Monitor:
             "warnings": [*blockers(plan), *warnings(plan)] if plan else [],
             "device": plan.device if plan else None,
             "engine": plan.binary.build if plan else None,
+            "engine_warning": slower_engine(plan) if plan else None,
+            "is_default": name == self._pool.settings.main_model,
+            "cache_problem": self._pool.models.in_memory(name).cache.problem,
             "kind": newest.keys.kind,
             "modes": newest.keys.mode_names,
             "context": newest.supervisor.context,

@@ -94,6 +94,13 @@ class SlotQueue:
             request.asked_to_pause = should
         return asked
 
+    def ask_all_to_pause(self) -> list[SlotRequest]:
+        """Marks every running request that can pause. Returns those that are newly marked."""
+        asked = [r for r in self.running if r.pausable and not r.asked_to_pause]
+        for request in self.running:
+            request.asked_to_pause = request.pausable
+        return asked
+
     def _eligible(self, closing: bool) -> list[SlotRequest]:
         """A model that is closing takes only what outranks a request that keeps it open."""
         if not closing:

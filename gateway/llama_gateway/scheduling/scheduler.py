@@ -37,11 +37,15 @@ class Scheduler:
         self, models: Callable[[], Sequence[ScheduledModel]], max_loaded: Callable[[], Limit]
     ) -> None:
         self._models, self._max_loaded = models, max_loaded
-        self._is_suspended = False
+        self._is_suspended = self.is_paused = False
 
     def suspended(self, is_suspended: bool) -> None:
-        """While it is, every model leaves and none is loaded."""
+        """While it is, every model leaves once its replies have ended, and none is loaded."""
         self._is_suspended = is_suspended
+
+    def paused(self, is_paused: bool) -> None:
+        """Like `suspended`, but a reply that can go on later waits in the queue meanwhile."""
+        self.is_paused = is_paused
 
     def submitted(self, model: ScheduledModel, request: SlotRequest) -> None:
         model.queue.waiting.append(request)
@@ -82,6 +86,8 @@ class Scheduler:
 
     def decide(self, now: float) -> list[Decision]:
         models, max_loaded = self._models(), self._max_loaded()
+        if self.is_paused:
+            return [decision for model in models for decision in _leave_for_pause(model)]
         loads, kept_out = _load_what_fits(() if self._is_suspended else models, max_loaded, now)
         decisions: list[Decision] = [*loads]
         victim = choose_victim(kept_out, models, max_loaded, now)
@@ -100,6 +106,8 @@ class Scheduler:
 
     def next_check(self, now: float) -> float | None:
         """Seconds until time alone could change a decision."""
+        if self.is_paused:
+            return None
         models = self._models()
         if any(model.is_absent and model.queue.waiting for model in models):
             return _RECHECK
@@ -133,6 +141,15 @@ def _load_what_fits(
         else:
             kept_out = kept_out or model
     return loads, kept_out
+
+
+def _leave_for_pause(model: ScheduledModel) -> list[Decision]:
+    if not model.is_resident:
+        return []
+    if model.queue.running:
+        return [*map(Pause, model.queue.ask_all_to_pause())]
+    model.residency = Residency.LEAVING
+    return [Unload(model)]
 
 
 def _should_leave(model: ScheduledModel, now: float) -> bool:

@@ -1,6 +1,7 @@
 """llama.cpp's own releases, through GitHub's API."""
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from llama_gateway.catalog.progress import Progress
 from llama_gateway.catalog.transfer import BUSY, pause, transfer
+from llama_gateway.config.values import Address
 from llama_gateway.errors import ReleasesUnavailable, SetupError
 
 _POINTER = "nightly-tag.txt"
@@ -49,6 +51,8 @@ class Releases:
 
     def find(self, tag: str | None) -> Release:
         """Only builds carry binaries. A version names its build in a file that it may lack."""
+        if tag and re.fullmatch(r"[\d.]+", tag):
+            tag = f"v{tag}" if "." in tag else f"b{tag}"
         with self._errors(tag):
             release = self._tagged(tag)
             if release.has_binaries:
@@ -101,7 +105,15 @@ class Releases:
         reraise=True,
     )
     def _get(self, url: str) -> httpx.Response:
-        return httpx.get(url, follow_redirects=True, timeout=_ANSWER_TIME).raise_for_status()
+        headers = self._authorization() if url.startswith(f"{self._url}/releases") else {}
+        answer = httpx.get(url, headers=headers, follow_redirects=True, timeout=_ANSWER_TIME)
+        return answer.raise_for_status()
+
+    def _authorization(self) -> dict[str, str]:
+        """A token raises GitHub's rate limit. No mirror on another machine is shown it."""
+        token, host = os.environ.get("GITHUB_TOKEN", "").strip(), httpx.URL(self._url).host
+        is_trusted = host == "api.github.com" or Address(host, 0).is_loopback
+        return {"Authorization": f"Bearer {token}"} if token and is_trusted else {}
 
     @contextmanager
     def _errors(self, tag: str | None) -> Iterator[None]:
@@ -110,9 +122,12 @@ class Releases:
         except httpx.HTTPStatusError as error:
             status = error.response.status_code
             if status == 404 and tag:
-                raise SetupError(f"There is no release {tag!r}. Tags look like b9222.") from None
+                raise SetupError(
+                    f"There is no release {tag!r}. Tags look like b9222 or v1.0.0."
+                ) from None
             cause = "its rate limit is reached" if status in (403, 429) else "it refused"
-            problem = f"{cause} (HTTP {status}). Try again later"
+            remedy = "Check GITHUB_TOKEN" if status == 401 else "Set GITHUB_TOKEN, or try later"
+            problem = f"{cause} (HTTP {status}). {remedy}"
             raise ReleasesUnavailable(f"Cannot use {self._url}: {problem}.") from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise ReleasesUnavailable(

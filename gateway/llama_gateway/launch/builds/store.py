@@ -1,5 +1,6 @@
 """The builds that the gateway has installed, and the record of which one is active."""
 
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -128,17 +129,30 @@ def roll_back(*, has_own_engine: bool) -> None:
 
 @contextmanager
 def installing() -> Iterator[None]:
-    """One at a time, among all processes."""
+    """Holds the lock that lets one process at a time install a build."""
     from filelock import FileLock
 
     folder = builds_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
+            _remove_leftovers(folder)
             yield
     except OSError as error:
         problem = f"Cannot install the engine in {folder}: {error.strerror or error}."
         raise SetupError(f"{problem} Free some space, or set XDG_CACHE_HOME.") from None
+
+
+def is_in_use_or_previous(build: Build) -> bool:
+    """Whether a build is the active one, or the one that `rollback` returns to."""
+    return build == active_build() or build.name == _selection().previous
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """Deletes what an install that was killed has left behind."""
+    shutil.rmtree(folder / ".staging", ignore_errors=True)
+    for path in [*folder.glob("*.partial"), *cache_dir().glob("capabilities/*.partial")]:
+        path.unlink(missing_ok=True)
 
 
 def _first_folder() -> str:

@@ -33,7 +33,10 @@ def keep_steady(draft: PromptDraft, *, may_change_system: bool, is_side_request:
             subject: text for subject, text in told.items() if subject.startswith("tool")
         } | head
     news = _untold(head, {s: text for s, text in told.items() if not s.startswith("message")})
-    if news and not _is_worth_a_note(draft, news, _bytes_spared_in_head(draft), is_side_request):
+    # After a rewind or a compaction, the cache has only the text that these notes amended.
+    is_known = news.items() <= {item for note in memory.notes for item in note.changes.items()}
+    spared = 0 if is_known else _bytes_spared_in_head(draft)
+    if not (is_known or _is_worth_a_note(draft, news, spared, is_side_request)):
         return
     draft.system, draft.tools = memory.system, memory.tools
     news |= _keep_reminders(draft, told)
@@ -44,14 +47,14 @@ def keep_steady(draft: PromptDraft, *, may_change_system: bool, is_side_request:
 
 
 def with_notes(draft: PromptDraft) -> list[Json]:
-    """Returns the messages with each note in its place."""
+    """Returns the messages with their notes. A model answers what comes last, so notes lead."""
     messages = list(draft.messages)
     for note in draft.notes:
         message, text = messages[note.message], changes.note_text(note.changes.values())
         if isinstance(content := message["content"], str):
-            content = f"{content}\n\n{text}"
+            content = f"{text}\n\n{content}"
         else:
-            content = [*content, {"type": "text", "text": f"\n{text}"}]
+            content = [{"type": "text", "text": f"{text}\n"}, *content]
         messages[note.message] = message | {"content": content}
     return messages
 

@@ -1,0 +1,46 @@
+"""The routes that pause the gateway and end its pause."""
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+
+from llama_gateway.api.bodies import read_small_json
+from llama_gateway.config.values import DAY, parse_seconds
+from llama_gateway.errors import InvalidRequest
+from llama_gateway.pool.pausing import Pauses
+from llama_gateway.pool.pool import Pool
+from llama_gateway.telemetry.records import client_of
+
+_LONGEST_PAUSE = 365 * DAY
+_LONGEST_NAME = 80
+
+
+def pause_routes(pool: Pool, pauses: Pauses) -> APIRouter:
+    router = APIRouter(prefix="/admin")
+
+    @router.post("/pause")
+    async def pause(request: Request) -> Response:
+        asked = dict(request.query_params) | await read_small_json(request, pool.settings.limits)
+        if unknown := sorted(asked.keys() - {"for", "by"}):
+            problem = 'A pause takes only `for` and `by`, as in {"for": "2h"}.'
+            raise InvalidRequest(problem, param=unknown[0][:_LONGEST_NAME])
+        by = str(asked.get("by") or client_of(request.scope["header_map"]))[:_LONGEST_NAME]
+        await pauses.pause(by, _seconds(asked.get("for")))
+        return JSONResponse({"pause": pauses.describe()})
+
+    @router.post("/resume")
+    async def resume() -> Response:
+        pauses.resume()
+        return JSONResponse({"pause": pauses.describe()})
+
+    return router
+
+
+def _seconds(duration: object) -> float | None:
+    if duration is None:
+        return None
+    try:
+        if not 0 < (seconds := parse_seconds(duration)) <= _LONGEST_PAUSE:
+            raise ValueError("write more than 0, and a year at most")
+    except ValueError as error:
+        raise InvalidRequest(f"The pause's length is wrong: {error}.", param="for") from None
+    return seconds

@@ -1,0 +1,82 @@
+"""Remembers why a faster build does not run on this machine, and tells the user.
+
+So no build is downloaded twice to be dropped twice. Another card, driver or system starts afresh.
+"""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from llama_gateway.launch.builds import store
+from llama_gateway.launch.builds.choice import Machine, this_machine
+from llama_gateway.state import fingerprint, read_record, write_record
+
+_MOST_KEPT = 20
+
+
+class Setback(BaseModel, frozen=True):
+    subject: str
+    """A build's name, a whole backend such as `cuda`, or `releases`."""
+    reason: str
+    """Whole sentences, with the remedy."""
+    is_final: bool = True
+    """Whether the subject is passed over from now on."""
+    trial: str | None = None
+    """Names the model and its settings, where it was only those that failed on the build."""
+
+
+class _Record(BaseModel):
+    version: Literal[1] = 1
+    machine: str
+    setbacks: list[Setback] = []
+
+
+def known(machine: Machine) -> list[Setback]:
+    """Returns this machine's setbacks, oldest first."""
+    record = read_record(_file(), _Record)
+    return record.setbacks if record and record.machine == fingerprint(machine) else []
+
+
+def remember(machine: Machine, setback: Setback) -> None:
+    others = [other for other in known(machine) if other.subject != setback.subject]
+    _write(machine, [*others, setback][-_MOST_KEPT:])
+
+
+def forget(machine: Machine, *subjects: str) -> None:
+    before = known(machine)
+    if (after := [setback for setback in before if setback.subject not in subjects]) != before:
+        _write(machine, after)
+
+
+def notice_on(engine: Path) -> str | None:
+    """Says why this engine is a slower one than the machine could have, if we installed it."""
+    if not (build := next((one for one in store.installed() if one.path == engine), None)):
+        return None
+    machine = this_machine()
+    reasons = list(dict.fromkeys(s.reason for s in known(machine) if not s.trial))[-3:]
+    if build.is_from_conda:
+        return " ".join(
+            [
+                f"conda-forge's build {build.name} stands in for llama.cpp's own.",
+                "It is slower, most of all with weights in RAM.",
+                *reasons,
+                "To replace it, run `llama-gateway engine update`, or give a downloaded archive "
+                "to `llama-gateway engine install`.",
+            ]
+        )
+    if build.backend == machine.backends[0] or not reasons:
+        return None
+    cost = {
+        "vulkan": "The engine uses Vulkan and not CUDA, so it reads prompts more slowly.",
+        "cpu": "The engine runs on the CPU alone, which is several times slower than a card.",
+    }.get(build.backend)
+    return cost and " ".join([cost, *reasons])
+
+
+def _file() -> Path:
+    return store.builds_folder() / "setbacks.json"
+
+
+def _write(machine: Machine, setbacks: list[Setback]) -> None:
+    write_record(_file(), _Record(machine=fingerprint(machine), setbacks=setbacks))

@@ -1,0 +1,107 @@
+"""Finds the programs that `yield_to` names, and says how long the gateway stays away for them."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import PureWindowsPath
+
+import psutil
+
+# A launcher often closes just before its game opens, and a load costs far more than this wait.
+FIRST_DELAY, LONGEST_DELAY = 15, 600
+# A new process is read at each look for so long, since it may still replace itself by `exec`.
+_NEW_SECONDS = 5
+# Each of the others is read again in one look of this many.
+_LOOKS_PER_ROUND = 31
+
+
+class ProgramWatch:
+    """Remembers each process's names, since reading them all at each look takes 5% of a core."""
+
+    def __init__(self) -> None:
+        self._names: dict[int, tuple[str, ...]] = {}
+        self._first_seen: dict[int, float] = {}
+        self._matches: dict[tuple[str, ...], str | None] = {}
+        self._patterns: Sequence[str] = ()
+        self._looks = 0
+
+    def find(self, patterns: Sequence[str]) -> str | None:
+        """Returns the name of a running program that one of the patterns matches. It blocks."""
+        self._looks += 1
+        if patterns != self._patterns or not self._looks % _LOOKS_PER_ROUND:
+            self._patterns, self._matches = patterns, {}
+        self._refresh()
+        for pid, names in self._names.items():
+            if names not in self._matches:
+                self._matches[names] = _matching_name(names, patterns)
+            if (name := self._matches[names]) and _is_another_live_program(pid):
+                return name
+        return None
+
+    def _refresh(self) -> None:
+        moment, known = time.monotonic(), self._names
+        self._first_seen = {pid: self._first_seen.get(pid, moment) for pid in psutil.pids()}
+        self._names = {}
+        for pid, first_seen in self._first_seen.items():
+            # Windows gives only ids that are multiples of 4, which an odd round still spreads.
+            is_its_turn = not (pid + self._looks) % _LOOKS_PER_ROUND
+            is_due = is_its_turn or moment - first_seen < _NEW_SECONDS
+            self._names[pid] = _names_of(pid) if is_due else known[pid]
+
+
+@dataclass
+class Yielding:
+    """The pause for a program. It outlasts the program, and the longer if that keeps returning."""
+
+    program: str | None = None
+    since: float = 0
+    until: float | None = None
+    """Known once the program has ended."""
+    _delay: float = FIRST_DELAY
+    _last_end: float | None = None
+
+    def saw(self, program: str | None, now: float) -> None:
+        """Takes what one look at the running programs found."""
+        if program:
+            if not self.program:
+                is_back_soon = self._last_end is not None and now - self._last_end < LONGEST_DELAY
+                self._delay = min(4 * self._delay, LONGEST_DELAY) if is_back_soon else FIRST_DELAY
+                self.since = now
+            self.program, self.until = program, None
+        elif self.program:
+            self.until = self.until or now + self._delay
+            if now >= self.until:
+                self.program, self.until, self._last_end = None, None, now
+
+
+def _names_of(pid: int) -> tuple[str, ...]:
+    """Returns a process's name, and its command's. Games under Proton rename their process."""
+    names: list[str] = []
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        names.append(process.name())
+        if not psutil.WINDOWS:
+            names += [PureWindowsPath(word).name for word in process.cmdline()[:1]]
+    return tuple(names)
+
+
+def _matching_name(names: Sequence[str], patterns: Sequence[str]) -> str | None:
+    """Case and the ending `.exe` do not count, so that one config suits every system."""
+    for name in names:
+        for pattern in patterns:
+            plain_name, plain = (text.lower().removesuffix(".exe") for text in (name, pattern))
+            if plain_name and fnmatchcase(plain_name, plain.replace("[", "[[]")):
+                return name
+    return None
+
+
+def _is_another_live_program(pid: int) -> bool:
+    """A pattern such as `llama*` must not pause the gateway for its own engine."""
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        family = [pid, *(parent.pid for parent in process.parents())]
+        return process.status() != psutil.STATUS_ZOMBIE and os.getpid() not in family
+    return False
