@@ -25,7 +25,7 @@ from llama_gateway.pool.pool import Pool
 from llama_gateway.pool.reloading import Reloader
 from llama_gateway.pool.status import Monitor
 from llama_gateway.pool.updating import Updater
-from llama_gateway.tasks import Background
+from llama_gateway.tasks import Background, report_sleep
 from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.threads import in_thread
 
@@ -88,6 +88,7 @@ class _Gateway:
     async def _serve(self, listeners: list[socket.socket]) -> None:
         async with self._background.running(), asyncio.TaskGroup() as group:
             await self._pauses.check()  # Before any request can load a model.
+            self._background.spawn(report_sleep, "Watching for sleep")
             self._background.spawn(self._pauses.watch, "Watching for a pause")
             for server, listener in zip(self._servers, listeners, strict=True):
                 group.create_task(server.serve([listener]))

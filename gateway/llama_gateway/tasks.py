@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 Work = Callable[[], Awaitable[object]]
+_TIMER_STEP, _FAR_TOO_LATE = 1, 1.5
 log = logging.getLogger(__name__)
 
 
@@ -76,3 +78,52 @@ class Changes:
 def now() -> float:
     """The loop's clock, which its timers follow too."""
     return asyncio.get_running_loop().time()
+
+
+class AwakeTimer:
+    """Calls back after so many seconds, not counting those in which the machine slept.
+
+    It waits in short steps. One that ends far too late was slept through, and is taken again.
+    """
+
+    def __init__(self, seconds: float, callback: Callable[[], object]) -> None:
+        self.seconds_asleep = 0.0
+        self._callback, self._deadline = callback, now() + seconds
+        self._step()
+
+    def cancel(self) -> None:
+        self._handle.cancel()
+
+    def _step(self) -> None:
+        began = now()
+        seconds = min(self._deadline - began, _TIMER_STEP)
+        self._handle = asyncio.get_running_loop().call_later(seconds, self._on_step, began)
+
+    def _on_step(self, began: float) -> None:
+        if (taken := now() - began) > _TIMER_STEP + _FAR_TOO_LATE:
+            self._deadline += taken
+            self.seconds_asleep += taken
+        elif now() >= self._deadline - 0.002:  # The loop's clock counts in milliseconds.
+            self._callback()
+            return
+        self._step()
+
+
+@asynccontextmanager
+async def timeout_while_awake(seconds: float) -> AsyncIterator[None]:
+    """Like `asyncio.timeout`, but the time in which the machine slept does not count."""
+    async with asyncio.timeout(None) as timeout:
+        timer = AwakeTimer(seconds, lambda: timeout.reschedule(0))
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+
+async def report_sleep() -> None:
+    """Logs each time that the machine has slept, which explains a gap in a request's times."""
+    while True:
+        began = time.time()
+        await asyncio.sleep(_TIMER_STEP)
+        if (gap := time.time() - began - _TIMER_STEP) > _FAR_TOO_LATE:
+            log.info("The machine slept for %.0f s. No time-out counts that.", gap)

@@ -13,8 +13,8 @@ assert sys.platform == "win32"
 _CLOSE, _LOGOFF, _SHUTDOWN = 2, 5, 6
 # Windows ends the process five seconds after its window is closed.
 _CLOSING_SECONDS = 5
-# The network name is gone, the connection was aborted, and the two as Winsock numbers them.
-_CLIENT_LEFT = (64, 1236, 10053, 10054, 10057)
+# Windows' and Winsock's numbers for a connection that was reset or aborted.
+_CLIENT_LEFT = (59, 64, 1236, 10053, 10054, 10057)
 _handlers: list[object] = []
 
 

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llama_gateway.dialects.errors import openai_error
-from llama_gateway.dialects.wire import DONE, KEEP_ALIVE, EventParser, data_event, parse_body
+from llama_gateway.dialects.request_body import parse_body
+from llama_gateway.dialects.wire import DONE, KEEP_ALIVE, EventParser, data_event
 from llama_gateway.errors import InvalidRequest, Unavailable
 
 
@@ -28,15 +29,15 @@ def test_any_bytes_give_only_objects(pieces):
 @given(st.text())
 def test_any_object_is_read_and_half_of_one_is_refused(text):
     raw = orjson.dumps({"a": text})
-    assert parse_body(raw, 128) == ({"a": text}, [])
+    assert parse_body(raw, 128, 1000) == ({"a": text}, 2, False)
     with pytest.raises(InvalidRequest, match="not valid JSON"):
-        parse_body(raw[:-1], 128)
+        parse_body(raw[:-1], 128, 1000)
 
 
 @given(st.binary())
 def test_any_bytes_are_read_or_refused(raw):
     try:
-        assert isinstance(parse_body(raw, 128)[0], dict)
+        assert isinstance(parse_body(raw, 128, 1000).request, dict)
     except InvalidRequest as error:
         assert error.status == 400
 
@@ -47,9 +48,9 @@ def nested(depth):
 
 @pytest.mark.parametrize("depth", [129, 2000, 200_000])
 def test_nesting_limit(depth):
-    assert parse_body(nested(128), 128)
+    assert parse_body(nested(128), 128, 10**6)
     with pytest.raises(InvalidRequest, match="json_depth"):
-        parse_body(nested(depth), 128)
+        parse_body(nested(depth), 128, 10**6)
 
 
 def test_unrelated_errors_avoid_the_words_that_hermes_misreads():

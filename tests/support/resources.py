@@ -1,6 +1,7 @@
 """Real engines and test models, made once and kept in the user's cache."""
 
 import os
+import shutil
 import sys
 from functools import cache, partial
 from pathlib import Path
@@ -98,12 +99,14 @@ def model_with_real_vocabulary(template):
 def source_files():
     """The folder with the vocabulary and the templates from llama.cpp's source."""
     (folder := FOLDER / f"llama.cpp-{NEWEST}-files").mkdir(parents=True, exist_ok=True)
-    names = [real_vocabulary.VOCABULARY, *real_vocabulary.TEMPLATES.values()]
+    names = [real_vocabulary.VOCABULARY, *real_vocabulary.TEMPLATES.values(), "templates"]
     with FileLock(folder / "lock"):
         if not all((folder / name).exists() for name in names):
             with source_build.source() as source:
-                for name in names:
+                for name in names[:-1]:
                     write_atomically(folder / name, next(source.rglob(name)).read_bytes())
+                shutil.copytree(source / "models/templates", folder / "new", dirs_exist_ok=True)
+                (folder / "new").replace(folder / "templates")
     return folder
 
 

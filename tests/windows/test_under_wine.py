@@ -26,6 +26,7 @@ from tests.support.running import (
 from tests.support.wine import windows_path
 
 pytestmark = [pytest.mark.windows, pytest.mark.timeout(400)]
+PIPES = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
 PYTHON = ["wine", str(wine.PYTHON)]
 GATEWAY = [*PYTHON, "-m", "llama_gateway"]
 # The last lines of the batch file that npm writes for a program.
@@ -121,9 +122,7 @@ def test_port_survives_resets_and_a_listed_program_pauses(machine):
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         assert gateway.say() == GREETING
         shutil.copy(wine.PYTHON, game := wine.PYTHON.with_name("Notepad.exe"))
-        with subprocess.Popen(
-            ["wine", game, "-c", "input()"], env=machine.env, stdin=subprocess.PIPE
-        ):
+        with subprocess.Popen(["wine", game, "-c", "input()"], env=machine.env, **PIPES):
             gateway.await_status(state="stopped")
             assert gateway.http.get("/admin/status").json()["pause"]["by"] == "Notepad.exe"
         assert "Traceback" not in gateway.log
@@ -143,7 +142,7 @@ def test_agent_gets_its_arguments_as_typed_and_nothing_runs_from_the_working_fol
     with WindowsGateway(machine) as gateway:
         launch = [*GATEWAY, "launch", "claude", "--url", gateway.url, "--", *words]
         said = machine.run(*launch, cwd=project, WINEPATH=path)
-        assert json.loads(said.splitlines()[-1]) == words, said
+        assert json.dumps(words) in said.splitlines(), said
         assert "$env:ANTHROPIC_MODEL = 'tiny:coding'" in machine.run(
             *GATEWAY, "connect", "claude", "--url", gateway.url
         )

@@ -8,8 +8,10 @@ from starlette.types import Receive
 
 from llama_gateway.config.settings import Limits
 from llama_gateway.config.values import MIB
-from llama_gateway.dialects.wire import Json, parse_body
+from llama_gateway.dialects.request_body import parse_body
+from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
+from llama_gateway.tasks import timeout_while_awake
 
 
 class Count(Protocol):
@@ -22,7 +24,7 @@ async def read_body(
     declared = headers.get(b"content-length", b"")
     pieces, size = [], 0
     try:
-        async with asyncio.timeout(limits.request_time):
+        async with timeout_while_awake(limits.request_time):
             while max(size, int(declared) if declared.isdigit() else 0) <= limits.body:
                 message = await receive()
                 if message["type"] == "http.disconnect":
@@ -46,4 +48,4 @@ async def read_small_json(request: Request, limits: Limits) -> Json:
     small = limits.model_copy(update={"body": min(limits.body, MIB)})
     headers = request.scope["header_map"]
     raw = await read_body(request.receive, headers, small, lambda size, is_last: None)
-    return parse_body(raw, limits.json_depth)[0] if raw.strip() else {}
+    return parse_body(raw, limits.json_depth, limits.json_values).request if raw.strip() else {}

@@ -14,17 +14,18 @@ from llama_gateway.api.guessing import dialect_of
 from llama_gateway.api.reply import HttpReply
 from llama_gateway.dialects import anthropic, ollama, openai, responses
 from llama_gateway.dialects.base import Dialect
-from llama_gateway.dialects.wire import parse_body
+from llama_gateway.dialects.request_body import LARGE_BODY, parse_body
 from llama_gateway.errors import ApiError, InvalidRequest
 from llama_gateway.pipeline.call import Body, Call
 from llama_gateway.pipeline.ollama import OllamaService
-from llama_gateway.pipeline.retrieval import Embedding, NativeEmbedding, Reranking
+from llama_gateway.pipeline.retrieval import Embedding, NativeEmbedding, Reranking, TeiEmbedding
 from llama_gateway.pipeline.service import Service
 from llama_gateway.pool.admission import Arrival
 from llama_gateway.pool.pool import Pool, stopping
 from llama_gateway.scheduling.queue import PRIORITIES
 from llama_gateway.tasks import helper
 from llama_gateway.telemetry.records import RequestRecord, client_of
+from llama_gateway.threads import in_thread
 
 _EXPLAIN = "/admin/explain"
 log = logging.getLogger(__name__)
@@ -58,6 +59,8 @@ def _routes(service: Service) -> dict[str, _Route]:
     return {
         **either_way,
         **{f"/v1{path}": route for path, route in either_way.items()},
+        "/v2/rerank": either_way["/rerank"],
+        "/embed": _Route(partial(service.retrieve, batch=TeiEmbedding)),
         "/embedding": _Route(partial(service.retrieve, batch=NativeEmbedding)),
         "/completion": generating(openai.NATIVE),
         "/infill": generating(openai.INFILL),
@@ -200,9 +203,11 @@ class Calls:
         limits, admission = self._pool.settings.limits, self._pool.admission
         raw = await read_body(receive, headers, limits, partial(admission.received, arrival))
         await admission.turn_to_parse(arrival)
-        request, repairs = parse_body(raw, limits.json_depth)
-        record.adjust(dict.fromkeys(repairs, "The body was not clean UTF-8 JSON."))
-        return Body(request)
+        parse = partial(parse_body, raw, limits.json_depth, limits.json_values)
+        parsed = await in_thread(parse) if len(raw) > LARGE_BODY else parse()
+        if parsed.was_repaired:
+            record.adjust({"text-encoding": "The body was not clean UTF-8 JSON."})
+        return Body(parsed.request, parsed.values)
 
 
 def _priority(headers: dict[bytes, bytes]) -> str | None:

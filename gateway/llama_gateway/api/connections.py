@@ -1,28 +1,40 @@
-"""Ends connections whose client is too slow to send its headers, or has stopped reading."""
+"""Mends what uvicorn does with a connection.
+
+It ends one whose client is too slow to send its headers, or has stopped reading. It serves a
+request that offers an upgrade, and one whose client has closed only its own side.
+"""
 
 import asyncio
+import math
 from collections.abc import Callable
+from typing import cast
 
+import httptools
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from llama_gateway.api.half_close import Probed
 from llama_gateway.config.settings import Limits
 from llama_gateway.dialects.errors import openai_error
 from llama_gateway.errors import InvalidRequest
+from llama_gateway.tasks import AwakeTimer
 
 _LARGEST_HEAD = 1024**2
 # How far a reply may run ahead of its reader before it holds up the slot.
 _MOST_UNREAD = 2 * 1024**2
+# A client that closes its side only to mark the end of its request does so at once.
+_HALF_CLOSE_SECONDS = 1
 
 
 class _GuardedProtocol(HttpToolsProtocol):
     """uvicorn has no limit for either, and an ASGI app cannot reach the connection."""
 
     _limits: Callable[[], Limits]
-    _head_timer: asyncio.TimerHandle | None = None
-    _write_timer: asyncio.TimerHandle | None = None
+    _head_timer: AwakeTimer | None = None
+    _write_timer: AwakeTimer | None = None
     _head_bytes = 0
     _is_in_head = False
+    _request_ended = -math.inf
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -34,7 +46,11 @@ class _GuardedProtocol(HttpToolsProtocol):
         self._is_in_head = True
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            self._parse(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._refuse(400, "The request is not valid HTTP.")
         if self._is_in_head:  # Most heads come in one read, and need no timer.
             self._await_head()
         self._head_bytes = self._head_bytes + len(data) if self._head_timer else 0
@@ -44,7 +60,21 @@ class _GuardedProtocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         _cancel(self._head_timer)
         self._head_timer, self._is_in_head = None, False
-        super().on_headers_complete()
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            self._request_ended = self.loop.time()
+            super().on_message_complete()
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """Keeps the connection if its client may have closed only its own side."""
+        cycle, is_prompt = self.cycle, self.loop.time() - self._request_ended < _HALF_CLOSE_SECONDS
+        if not (cycle and is_prompt) or cycle.more_body or cycle.response_started or self.pipeline:
+            return False
+        cycle.keep_alive, cycle.transport = False, cast(asyncio.Transport, Probed(self.transport))
+        return True
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -63,6 +93,18 @@ class _GuardedProtocol(HttpToolsProtocol):
         _cancel(self._write_timer)
         super().connection_lost(exc)
 
+    def _parse(self, data: bytes) -> None:
+        """The parser skips the body of a request that offers an upgrade, so that is read anew."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as offer:
+            version = self.parser.get_http_version().encode()
+            lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
+            lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+            self.parser = httptools.HttpRequestParser(self)
+            self.parser.feed_data(b"\r\n".join([*lines, b"", b""]))
+            self._parse(data[offer.args[0] :])
+
     def _await_reader(self) -> None:
         _cancel(self._write_timer)
         if not (unsent := self.transport.get_write_buffer_size()):
@@ -74,13 +116,13 @@ class _GuardedProtocol(HttpToolsProtocol):
             else:
                 self.transport.abort()
 
-        self._write_timer = self.loop.call_later(self._limits().reader_stall, check)
+        self._write_timer = AwakeTimer(self._limits().reader_stall, check)
 
     def _await_head(self) -> None:
         if not self._head_timer:
             seconds = self._limits().request_time
             problem = f"The request took over {seconds:g} s to arrive (`limits.request_time`)."
-            self._head_timer = self.loop.call_later(seconds, self._refuse, 408, problem)
+            self._head_timer = AwakeTimer(seconds, lambda: self._refuse(408, problem))
 
     def _refuse(self, status: int, problem: str) -> None:
         if not self.transport.is_closing():
@@ -94,6 +136,6 @@ def guarded_protocol(limits: Callable[[], Limits]) -> type[asyncio.Protocol]:
     return type("GuardedProtocol", (_GuardedProtocol,), {"_limits": staticmethod(limits)})
 
 
-def _cancel(timer: asyncio.TimerHandle | None) -> None:
+def _cancel(timer: AwakeTimer | None) -> None:
     if timer:
         timer.cancel()

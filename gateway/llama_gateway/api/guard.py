@@ -5,6 +5,7 @@ import hmac
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
+from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from starlette.responses import JSONResponse, Response
@@ -90,9 +91,8 @@ def _check_host(headers: Headers, settings: Settings) -> None:
     if name in own or Address(name, 0).is_loopback:
         return
     if not {name, "*"} & set(map(_host_name, settings.allowed_hosts)):
-        problem = (
-            "This Host is not one of the gateway's. Add it to `allowed_hosts`, or set `api_keys`."
-        )
+        remedy = _line_that_allows("allowed_hosts", name)
+        problem = f"This Host is not one of the gateway's, and no `api_keys` are set. {remedy}"
         raise ApiError(problem, status=403, code="host_not_allowed")
 
 
@@ -100,13 +100,20 @@ def _permitted_origin(headers: Headers, settings: Settings) -> bytes | None:
     """The other site that is calling, if it is listed."""
     if (origin := headers.get(b"origin")) is None:
         return None
-    listed = {entry.lower().rstrip("/") for entry in settings.allowed_origins}
-    if {origin.decode("latin-1").lower(), "*"} & listed:
+    name = origin.decode("latin-1").lower()
+    listed = (entry.lower().rstrip("/").replace("[", "[[]") for entry in settings.allowed_origins)
+    if any(fnmatchcase(name, pattern) for pattern in listed):
         return origin
     if origin.partition(b"://")[2].lower() == headers.get(b"host", b"?").lower():
         return None  # The dashboard.
-    problem = "Web pages from this Origin may not call the gateway. Add it to `allowed_origins`."
+    remedy = _line_that_allows("allowed_origins", name)
+    problem = f"Pages and apps from this Origin may not call the gateway. {remedy}"
     raise ApiError(problem, status=403, code="origin_not_allowed")
+
+
+def _line_that_allows(key: str, name: str) -> str:
+    shown = name if re.fullmatch(r"[\w.:/\[\]+-]{1,200}", name, re.ASCII) else "NAME"
+    return f'If you trust it, add this line to the config: {key}: ["{shown}"]'
 
 
 def _preflight(headers: Headers) -> Response:

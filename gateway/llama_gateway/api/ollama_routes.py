@@ -7,10 +7,11 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
-from llama_gateway.api.bodies import read_body
+from llama_gateway.api.bodies import read_small_json
 from llama_gateway.catalog.naming import quant_of
 from llama_gateway.dialects.fields import as_text
-from llama_gateway.dialects.wire import Json, parse_body
+from llama_gateway.dialects.ollama import in_lower_case
+from llama_gateway.dialects.wire import Json, json_line
 from llama_gateway.errors import ApiError
 from llama_gateway.pool.model import Model
 from llama_gateway.pool.pool import Pool
@@ -22,7 +23,7 @@ _API_VERSION = "0.24.0"
 _FOR_EVER = 100 * 365 * 86400
 _ADD = "Run `llama-gateway models add FILE.gguf`, or `llama-gateway models add hf:REPO:QUANT`."
 _REMEDIES = {
-    **dict.fromkeys(["pull", "create", "push", "blobs/{digest}"], _ADD),
+    **dict.fromkeys(["create", "push", "blobs/{digest}"], _ADD),
     "copy": "Add one of the `aliases` in the gateway's config, or run `llama-gateway models add`.",
     "delete": "Run `llama-gateway models remove NAME`.",
 }
@@ -40,6 +41,7 @@ def ollama_routes(pool: Pool) -> APIRouter:
             "size": sum(header.tensor_bytes.values()) if header else 0,
             "digest": hashlib.sha256(f"{name} {model.keys.model}".encode()).hexdigest(),
             "details": _details(model),
+            "capabilities": _shown(model)["capabilities"],
         }
 
     @router.api_route("/", methods=["GET", "HEAD"])
@@ -54,26 +56,43 @@ def ollama_routes(pool: Pool) -> APIRouter:
     async def tags() -> Response:
         for model in pool.models:
             await model.files.look()
-        targets = all_targets(pool.settings)
-        return JSONResponse({"models": [entry(t.name, pool.models[t.model]) for t in targets]})
+        names = {target.name: target.model for target in all_targets(pool.settings)}
+        # Clients look for a name with no tag under Ollama's spelling of it.
+        names |= {f"{name}:latest": model for name, model in names.items() if ":" not in name}
+        return JSONResponse({"models": [entry(n, pool.models[m]) for n, m in names.items()]})
 
     @router.get("/api/ps")
     async def loaded() -> Response:
         models = [model for model in pool.models if model.supervisor.serving]
         return JSONResponse({"models": [entry(m.name, m) | _in_memory(m) for m in models]})
 
+    router.include_router(_routes_for_one_model(pool, started))
+    return router
+
+
+def _routes_for_one_model(pool: Pool, started: str) -> APIRouter:
+    router = APIRouter()
+
+    async def asked_by(request: Request) -> tuple[str, Json]:
+        asked = in_lower_case(await read_small_json(request, pool.settings.limits))
+        return as_text(asked.get("model") or asked.get("name"), "model"), asked
+
     @router.post("/api/show")
     async def show(request: Request) -> Response:
-        limits = pool.settings.limits
-        raw = await read_body(
-            request.receive, request.scope["header_map"], limits, lambda size, is_last: None
-        )
-        asked = parse_body(raw, limits.json_depth)[0]
-        name = as_text(asked.get("model") or asked.get("name"), "model")
+        name, _ = await asked_by(request)
         if not (target := find_target(name, pool.settings)):
             raise unknown_name(name, pool.settings)
         await (model := pool.models[target.model]).files.look()
         return JSONResponse(_shown(model) | {"modified_at": started})
+
+    @router.post("/api/pull")
+    async def pull(request: Request) -> Response:
+        """Many clients pull their model at each start. One that is served needs nothing."""
+        name, asked = await asked_by(request)
+        if not find_target(name, pool.settings):
+            return await _refuse(_ADD, request)
+        kind = "application/json" if asked.get("stream") is False else "application/x-ndjson"
+        return Response(json_line({"status": "success"}), media_type=kind)
 
     for path, remedy in _REMEDIES.items():
         router.add_route(f"/api/{path}", partial(_refuse, remedy), ["POST", "DELETE", "HEAD"], path)

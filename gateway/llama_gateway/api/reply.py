@@ -87,7 +87,8 @@ class HttpReply:
         if not self._is_committed:
             await self.send_json(dialect.error(error), error)
         elif not self.is_complete and self._is_stream:
-            await self._end(dialect.error_event(error), error.status)
+            assert self._writer
+            await self._end(dialect.error_event(error, self._writer.error_fields()), error.status)
 
     async def _end(self, body: bytes, status: int) -> None:
         """In pieces, each of which waits for the reader, so that one who is cut off is seen."""

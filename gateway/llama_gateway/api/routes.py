@@ -29,6 +29,7 @@ _MEDIA_TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
+_ENGINES_OWN_WORDS = ("chat_format", "reasoning_format", "samplers", "speculative.types")
 _PAGE_HEADERS = {
     "content-security-policy": "default-src 'self'; frame-ancestors 'none'; form-action 'none'",
     "x-content-type-options": "nosniff",
@@ -119,9 +120,18 @@ def _public(pool: Pool, monitor: Monitor) -> APIRouter:
             problem = "This route is switched off, by `--no-slots` in the model's `args`."
             raise ApiError(problem, status=501, code="not_supported")
         look = partial(EngineClient.slots, fail_when_full=bool(fail_on_no_slot))
-        return JSONResponse(await monitor.peek(model, look))
+        return JSONResponse(_without_text(await monitor.peek(model, look)))
 
     return router
+
+
+def _without_text(value: object) -> object:
+    """Returns the engine's report on its slots without what a request has put there as text."""
+    if isinstance(value, list):
+        return list(map(_without_text, value))
+    if isinstance(value, dict):
+        return {k: v if k in _ENGINES_OWN_WORDS else _without_text(v) for k, v in value.items()}
+    return "" if isinstance(value, str) else value
 
 
 def _admin(pool: Pool, monitor: Monitor, updater: Updater) -> APIRouter:

@@ -14,6 +14,7 @@ from llama_gateway.config.source import HubFile
 from llama_gateway.errors import SetupError
 
 _RANK_POOLING = 4
+_SIDE_ARCHITECTURE = re.compile(r"^(clip|controlvector|dflash|dspark|eagle)|assistant$")
 
 
 def name_for(source: Path | HubFile) -> str:
@@ -52,7 +53,7 @@ def scan_folder(folder: Path) -> Imported:
     files = sorted(path for path in folder.rglob("*") if path.suffix.lower() == ".gguf")
     for file in files:
         parts = [str(file.with_name(name)) for name in split_parts(file.name)]
-        if not naming.is_model(file.name) or used.intersection(parts):
+        if used.intersection(parts) or _is_side_file(Path(parts[0])):
             continue
         used.update(parts)
         try:
@@ -79,10 +80,10 @@ def _projector_of(model: Path, header: Header) -> Path | None:
     if kind_in(header) != "chat":
         return None
     beside = sorted(path for path in model.parent.glob("*.gguf"))
-    families = {_family(path) for path in beside if naming.is_model(path.name) and _may_chat(path)}
+    families = {_family(path) for path in beside if not _is_side_file(path) and _may_chat(path)}
     own = _family(model)
     for path in sorted(beside, key=lambda path: "-f16" not in path.name.lower()):
-        if not naming.is_projector(path.name):
+        if not _is_projector(path):
             continue
         shared = {family: _overlap(family, _family(path)) for family in families}
         others = [length for family, length in shared.items() if family != own]
@@ -92,6 +93,25 @@ def _projector_of(model: Path, header: Header) -> Path | None:
                 if width in (None, header.get("embedding_length")):
                     return path
     return None
+
+
+def _is_side_file(path: Path) -> bool:
+    """Whether a file only serves another model. Its header decides, whatever its name."""
+    try:
+        header = read_header([path.with_name(name) for name in split_parts(path.name)])
+    except SetupError:
+        return not naming.is_model(path.name)
+    # An MTP head that comes apart has only the model's last block.
+    blocks = {name.split(".")[1] for name in header.tensor_bytes if name.startswith("blk.")}
+    is_weights = header.metadata.get("general.type", "model") == "model"
+    is_helper = _SIDE_ARCHITECTURE.search(header.architecture)
+    return bool(not is_weights or is_helper or (blocks and "0" not in blocks))
+
+
+def _is_projector(path: Path) -> bool:
+    with suppress(SetupError):
+        return read_header([path]).architecture == "clip"
+    return False
 
 
 def _overlap(one: str, other: str) -> int:

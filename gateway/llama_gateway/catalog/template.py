@@ -11,6 +11,12 @@ from jinja2 import TemplateError
 from jinja2.sandbox import SandboxedEnvironment
 
 TAG = re.compile(r"<[|/]?\w+\|?>")
+_ANY_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+# Hugging Face's tags that mark the assistant's part for training. They write nothing.
+_GENERATION = re.compile(r"(\{%[-+]?)\s*(end)?generation\s*([-+]?%\})")
+_EMPTY_THOUGHT = re.compile(r"<(\w*think\w*)>\s*</\1>\s*$")
+_EFFORT = re.compile(r"reasoning_(effort|strength)")
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
 @dataclass(frozen=True)
@@ -26,12 +32,15 @@ class TemplateTraits:
     """Whether a call's string argument is written just as a number is, with no quotes."""
     assistant_opener: str = ""
     closed_thought: str = ""
-    """What follows the opener when thinking is off."""
+    """The empty thought that follows the opener when thinking is off, if there is one."""
+    efforts: frozenset[str] = frozenset()
+    """The values of `reasoning_effort` that it takes, if it reads that at all."""
     tags: frozenset[str] = frozenset({"<think>", "</think>", "<tool_call>"})
     """Those that it writes. Any of them may be a special token."""
 
 
 def read_traits(source: str) -> TemplateTraits:
+    """Returns what a chat template's source demands and writes."""
     try:
         template = _Template(source)
     except TemplateError:
@@ -49,8 +58,21 @@ def read_traits(source: str) -> TemplateTraits:
         has_bare_values=template.writes_alike(12, "12"),
         assistant_opener=opener,
         closed_thought=closed_thought,
+        efforts=frozenset(
+            filter(template.takes_effort, _EFFORTS if _EFFORT.search(source) else ())
+        ),
         tags=frozenset(TAG.findall(source)),
     )
+
+
+def opening_tag(closed_thought: str) -> str:
+    """Returns the tag with which a thought begins."""
+    return next(iter(_ANY_TAG.findall(closed_thought)), "")
+
+
+def closing_tag(closed_thought: str) -> str:
+    """Returns the tag with which a thought ends."""
+    return next(reversed(_ANY_TAG.findall(closed_thought)), "")
 
 
 def _refuse(message: str) -> NoReturn:
@@ -72,9 +94,12 @@ class _Template:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = lambda value, **_: json.dumps(value)
-        self._template = environment.from_string(
-            source, globals={"raise_exception": _refuse, "strftime_now": time.strftime}
+        source = _GENERATION.sub(
+            lambda m: f"{m[1]} {'endif' if m[2] else 'if true'} {m[3]}", source
         )
+        given = {"raise_exception": _refuse, "strftime_now": time.strftime}
+        # The engine gives these to the one template that needs them.
+        self._template = environment.from_string(source, given | {"functions": "", "datetime": ""})
 
     def shows(self, *roles: str) -> bool:
         """Whether a history with these roles renders, with none of its text lost."""
@@ -90,16 +115,27 @@ class _Template:
         texts = {self._render("user", "call", "tool", value=value) for value in values}
         return len(texts) == 1 and str(values[0]) in texts.pop()
 
-    def answer_start(self) -> tuple[str, str]:
-        question = self._render("user", add_generation_prompt=False)
-        direct = self._render("user", enable_thinking=False)
-        past = self._render("user", "assistant", "user")
-        shared = os.path.commonprefix([direct, past])  # noqa: RUF071 - by character is meant
-        if not question or not shared.startswith(question) or "probe1" not in past:
-            return "", ""
-        return shared[len(question) :], direct[len(shared) :]
+    def takes_effort(self, level: str) -> bool:
+        return bool(self._render("user", reasoning_effort=level, reasoning_strength=level))
 
-    def _render(self, *roles: str, value: object = "value", **options: bool) -> str:
+    def answer_start(self) -> tuple[str, str]:
+        """Returns the text that opens the assistant's turn, and the empty thought after it."""
+        question = self._render("user", add_generation_prompt=False, enable_thinking=False)
+        direct = self._render("user", enable_thinking=False)
+        past = self._render("user", "assistant", "user", enable_thinking=False)
+        end = len(os.path.commonprefix([direct, past]))  # noqa: RUF071 - by character is meant
+        # Two different tags begin alike, and the split must fall before them.
+        tags = _ANY_TAG.finditer(direct)
+        end = next((tag.start() for tag in tags if tag.start() < end < tag.end()), end)
+        if not question or not direct[:end].startswith(question) or "probe1" not in past:
+            return "", ""
+        if thought := _EMPTY_THOUGHT.search(direct, len(question)):
+            end = min(end, thought.start())  # Some templates write it into past turns too.
+        opener, rest = direct[len(question) : end], direct[end:]
+        # A thought that the template leaves open is no way to skip thinking.
+        return opener, rest if len(_ANY_TAG.findall(rest)) >= 2 else ""
+
+    def _render(self, *roles: str, value: object = "value", **options: object) -> str:
         messages = [_message(role, f"probe{index}", value) for index, role in enumerate(roles)]
         context = {"bos_token": "", "eos_token": "", "add_generation_prompt": True, **options}
         try:

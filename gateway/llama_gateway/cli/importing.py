@@ -1,27 +1,31 @@
 """`init --from`: reads another program's config, and keeps of it what will work here."""
 
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from llama_gateway.catalog import library
+from llama_gateway.catalog import hub, library, naming
 from llama_gateway.catalog.profile import Profile
 from llama_gateway.config.flags import flatten, parse_command
 from llama_gateway.config.imports.imported import Imported
 from llama_gateway.config.imports.kinds import Foreign, kind_of
 from llama_gateway.config.imports.llama_swap import read_llama_swap
+from llama_gateway.config.imports.merging import merge_twins
 from llama_gateway.config.imports.presets import read_presets
 from llama_gateway.config.loading import ConfigSource
 from llama_gateway.config.recipes import STARTER
 from llama_gateway.config.settings import ModelSettings, Settings
+from llama_gateway.config.source import HubFile
 from llama_gateway.config.writing import config_as_yaml
-from llama_gateway.errors import ConfigError, GatewayError
+from llama_gateway.errors import ConfigError, GatewayError, HubUnavailable
 from llama_gateway.launch.hardware import Hardware
 from llama_gateway.launch.learned import Learned
 from llama_gateway.launch.plan import plan_launch
 from llama_gateway.launch.preparation import check_values, load_binary
+from llama_gateway.terminal import printable
 
 
 def imported_config(path: Path) -> str:
@@ -34,11 +38,14 @@ def imported_config(path: Path) -> str:
     imported = _read(path, kind, defaults)
     for name, entry in list(imported.models.items()):
         _vet(name, entry, imported, defaults)
+    for name in imported.may_have_projector:
+        _add_projector(name, imported)
     _put_a_present_model_first(imported)
+    merge_twins(imported, library.name_for)
     keys = imported.finished()
     notes = list(dict.fromkeys(imported.notes))
     for note in notes:
-        print(f"note: {note}")
+        print(printable(f"note: {note}"))
     if not imported.models:
         raise ConfigError(f"{path} holds no model that llama-server can serve.")
     ConfigSource(pasted=keys).load()
@@ -86,6 +93,21 @@ def _refusal(entry: dict[str, Any], defaults: Settings) -> str | None:
     except ConfigError as error:
         return str(error)
     return None
+
+
+def _add_projector(name: str, imported: Imported) -> None:
+    """Gives a model from the hub its repository's projector, as the engine's `-hf` does."""
+    entry = imported.models[name]
+    source = ModelSettings.model_validate(entry).model
+    if not isinstance(source, HubFile) or entry.get("kind", "chat") != "chat":
+        return
+    repository = HubFile(source.repo, revision=source.revision)
+    try:
+        if files := naming.choose_files(repository, hub.listing(source)[0], projector=True):
+            entry["mmproj"] = str(replace(repository, file=files[0]))
+    except HubUnavailable:
+        why = f"the hub did not answer. For images, add `mmproj: {repository}`"
+        imported.leave_out(f"{name}: its projector, if it has one,", why)
 
 
 def _put_a_present_model_first(imported: Imported) -> None:

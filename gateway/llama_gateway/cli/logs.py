@@ -4,6 +4,7 @@ from urllib.parse import quote
 import typer
 
 from llama_gateway.cli import options
+from llama_gateway.terminal import printable
 
 
 def logs(
@@ -20,4 +21,4 @@ def logs(
         models = remote.ask("/admin/status")["models"]
         name = min(models, key=lambda model: models[model]["state"] == "stopped")
     for line in remote.ask(f"/admin/models/{quote(name, safe='')}/logs")["lines"]:
-        print(line)
+        print(printable(line))

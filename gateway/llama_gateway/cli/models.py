@@ -34,6 +34,8 @@ def list_models(
         {"name": name, **facts, "state": running.get(name, {}).get("state")}
         for name, facts in files.items()
     ]
+    default = next((row for row in rows if row["kind"] == "chat"), rows[0])
+    rows = [row | {"default": row is default} for row in rows]
     if as_json:
         print(json.dumps({"models": rows}, indent=2))
         return
@@ -41,6 +43,7 @@ def list_models(
         [
             {key: row[key] for key in ("name", "kind", "state")}
             | {
+                "default": "yes" if row["default"] else "",
                 "size": size_text(row["size"]) if row["size"] else "not here",
                 "source": row["source"],
             }

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from rich.console import Console
 from rich.table import Table
 
+from llama_gateway.terminal import printable
+
 
 def print_table(rows: Sequence[Mapping[str, object]]) -> None:
     table = Table(box=None, pad_edge=False)
@@ -22,4 +24,10 @@ def duration_text(seconds: float) -> str:
 
 
 def _cell(value: object) -> str:
-    return "-" if value is None else f"{value:.1f}" if isinstance(value, float) else str(value)
+    return (
+        "-"
+        if value is None
+        else f"{value:.1f}"
+        if isinstance(value, float)
+        else printable(str(value))
+    )

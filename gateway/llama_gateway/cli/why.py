@@ -8,6 +8,7 @@ import typer
 from llama_gateway.cli import options
 from llama_gateway.errors import GatewayError
 from llama_gateway.telemetry.remedies import BY_CACHE_REASON, BY_PHASE
+from llama_gateway.terminal import printable
 
 
 def why(
@@ -22,7 +23,7 @@ def why(
     remote = Remote.find(url, api_key, config, admin=True)
     query = {"id": request_id} if request_id else {"order": "slowest", "since": time.time() - 3600}
     if rows := remote.ask(f"/admin/requests?{urlencode({**query, 'limit': 1})}")["requests"]:
-        print(_explain(rows[0]))
+        print(printable(_explain(rows[0])))
     elif flight := [r for r in remote.ask("/admin/status")["requests"] if r["id"] == request_id]:
         print(f"{request_id} is still {flight[0]['phase']}. `llama-gateway status` follows it.")
     elif request_id:

@@ -46,7 +46,7 @@ models:
   second:
     model: /path/to/second.gguf
     args: -fa on"""
-_REFUSED = {
+REFUSED = {
     name: reason
     for names, reason in {
         "--host --port": "belongs to the gateway; set the top-level key `listen`",
@@ -68,8 +68,8 @@ def lift_flags(model: dict[str, Any]) -> dict[str, Any]:
     """The model's keys, with those that `args` spells as flags moved out of it."""
     flags, variables = parse_command(words_of(model.get("args") or []))
     for flag in flags:
-        if flag.name in _REFUSED:
-            raise ValueError(f"{flag.spelling} {_REFUSED[flag.name]}")
+        if flag.name in REFUSED:
+            raise ValueError(f"{flag.spelling} {REFUSED[flag.name]}")
     keys, env = dict(model), model.get("env") or {}
     if isinstance(env, dict) and (env := variables | env):
         added, keys["env"] = absorb_variables(flags, env)
@@ -86,7 +86,13 @@ def lift_flags(model: dict[str, Any]) -> dict[str, Any]:
 def _is_overruled(variable: Flag, model: dict[str, Any], flags: list[Flag]) -> bool:
     key = (_PLAIN_KEYS | _OTHER_KEYS).get(variable.name, "")
     has_model = key == "model" and find(flags, "--model", "--hf-repo")
-    return bool(variable.name in _REFUSED or model.get(key) is not None or has_model)
+    return bool(variable.name in REFUSED or model.get(key) is not None or has_model)
+
+
+def refuses_projector(flags: Iterable[Flag]) -> bool:
+    """Whether these flags turn the projector off, which the engine does even for a named one."""
+    switch = find(flags, "--no-mmproj", "--mmproj-auto")
+    return bool(switch and switch.name == "--no-mmproj")
 
 
 def is_unified(flags: Iterable[Flag]) -> bool:
@@ -101,6 +107,8 @@ class _Lifter:
         self.flags = flags
 
     def lift_plain_keys(self) -> None:
+        if refuses_projector(self.flags):
+            self.flags = without(self.flags, "--mmproj")
         for name, key in _PLAIN_KEYS.items():
             # -1 is the engine's way to say "the default".
             if (flag := self._take(name)) and flag.value != "-1":
@@ -144,6 +152,7 @@ class _Lifter:
             self.keys.setdefault("mtp", "off")  # Another kind of drafting, with its own length.
         elif given and not asked:
             self._set("mtp", "off", given[-1])
+            self.flags = without(self.flags, "--spec-draft-n-max", "--spec-draft-n-min")
         elif length := self._take("--spec-draft-n-max"):
             self._set("mtp", length.value, length)
         elif asked:

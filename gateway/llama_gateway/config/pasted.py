@@ -20,7 +20,7 @@ from llama_gateway.config.values import Address, resolve_path
 from llama_gateway.errors import ConfigError
 
 MODEL_NAME = "default"
-_GATEWAYS_OWN = ("--host", "--port", "--api-key", "--api-key-file", "--alias", "--hf-token")
+GATEWAYS_OWN = ("--host", "--port", "--api-key", "--api-key-file", "--alias", "--hf-token")
 _PATH_FLAGS = {
     "--model",
     "--mmproj",
@@ -45,7 +45,7 @@ def parse_pasted(words: Sequence[str], folder: Path) -> Pasted:
         flags, given = parse_command(words_of(list(words)))
         added, variables = absorb_variables(flags, given)
         flags = [*added, *flags]
-        args = [_anchored(flag, folder) for flag in without(flags, *_GATEWAYS_OWN)]
+        args = [_anchored(flag, folder) for flag in without(flags, *GATEWAYS_OWN)]
         model = lift_flags({"args": flatten(args)})
         keys = _gateway_keys(flags, folder)
     except ValueError as error:
@@ -65,7 +65,8 @@ def parse_pasted(words: Sequence[str], folder: Path) -> Pasted:
 
 def _anchored(flag: Flag, folder: Path) -> Flag:
     """With its path made absolute, so that it means the same in a config saved elsewhere."""
-    if flag.name in _PATH_FLAGS and len(flag.values) == 1 and not flag.value.startswith("hf:"):
+    is_remote = flag.value.startswith(("hf:", "https://"))
+    if flag.name in _PATH_FLAGS and len(flag.values) == 1 and not is_remote:
         return Flag.of(flag.spelling, resolve_path(flag.value, folder))
     return flag
 
@@ -73,7 +74,7 @@ def _anchored(flag: Flag, folder: Path) -> Flag:
 def _gateway_keys(flags: list[Flag], folder: Path) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     for flag in flags:
-        if flag.name in _GATEWAYS_OWN and len(flag.values) != 1:
+        if flag.name in GATEWAYS_OWN and len(flag.values) != 1:
             raise ValueError(f"{flag.spelling} takes one value")
     if find(flags, "--host", "--port"):
         port = value_of(flags, "--port", "8080")

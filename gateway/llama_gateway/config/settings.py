@@ -259,6 +259,7 @@ class ModelSettings(Section):
 class Limits(Section):
     body: v.Size = 64 * v.MIB
     json_depth: Annotated[int, Field(ge=8, le=240)] = 128
+    json_values: v.Positive = 500_000
     queue: v.Count = 512
     queue_bytes: v.Size = 256 * v.MIB
     queue_wait: v.Timeout = 600

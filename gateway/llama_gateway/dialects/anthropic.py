@@ -154,7 +154,8 @@ class MessagesWriter(BlockWriter):
     def _stop(self) -> Json:
         reason = _STOP_REASONS.get(self.finish_reason or "", "end_turn")
         reason = "stop_sequence" if self.stop_sequence else reason
-        return {"stop_reason": reason, "stop_sequence": self.stop_sequence}
+        never = dict.fromkeys(("stop_details", "container"))
+        return {"stop_reason": reason, "stop_sequence": self.stop_sequence, **never}
 
     def _usage(self) -> Json:
         return {
@@ -162,6 +163,8 @@ class MessagesWriter(BlockWriter):
             "cache_read_input_tokens": self.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": self.output_tokens,
+            "output_tokens_details": {"thinking_tokens": self.thought_tokens},
+            **dict.fromkeys(("cache_creation", "inference_geo", "server_tool_use", "service_tier")),
         }
 
 
@@ -169,12 +172,13 @@ def _content(block: Block) -> Json:
     if block.kind == "thought":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
     if block.kind == "text":
-        return {"type": "text", "text": block.text}
+        return {"type": "text", "text": block.text, "citations": None}
     try:
         arguments = orjson.loads(block.text)
     except orjson.JSONDecodeError:  # Not begun yet, or cut short by the token limit.
         arguments = {}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    call = {"id": block.call_id, "name": block.name, "input": arguments}
+    return {"type": "tool_use", **call, "caller": {"type": "direct"}}
 
 
 MESSAGES = Dialect(

@@ -40,7 +40,7 @@ def _joined(pieces: Iterable[Json], key: str) -> str:
 
 def _chat_choice(pieces: list[Json]) -> Json:
     deltas = [piece["delta"] for piece in pieces]
-    message: Json = {}
+    message: Json = {"refusal": None}
     for delta in deltas:
         message.update(delta)  # Keeps fields that a later engine adds.
     message |= {"role": "assistant", "content": _joined(deltas, "content")}
@@ -48,9 +48,8 @@ def _chat_choice(pieces: list[Json]) -> Json:
         message["reasoning_content"] = _joined(deltas, "reasoning_content")
     if "tool_calls" in message:
         message["tool_calls"] = _tool_calls(c for d in deltas for c in d.get("tool_calls") or ())
-    return {key: value for key, value in pieces[-1].items() if key != "delta"} | {
-        "message": message
-    }
+    last = {key: value for key, value in pieces[-1].items() if key != "delta"}
+    return {"logprobs": None} | last | {"message": message}
 
 
 def _tool_calls(fragments: Iterable[Json]) -> list[Json]:

@@ -1,9 +1,10 @@
 """What every dialect provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 from llama_gateway.dialects.errors import openai_error
 from llama_gateway.dialects.wire import KEEP_ALIVE, Json, json_line, named_event
@@ -32,6 +33,8 @@ class Writer(ABC):
     def __init__(self, request: Json, model: str) -> None:
         self.request = request
         self.model = model
+        self.sent_options: Mapping[str, Any] = {}
+        """What the engine was sent beside the prompt, such as the mode's sampling."""
 
     def learn(self, request: Json) -> None:  # noqa: B027
         """From the whole request. `self.request` lacks its prompt."""
@@ -43,6 +46,10 @@ class Writer(ABC):
     @abstractmethod
     def event(self, chunk: Json) -> bytes:
         """What a streaming client is sent for this chunk, which may be nothing."""
+
+    def error_fields(self) -> Json:
+        """Returns what an error event in this stream needs beyond the error itself."""
+        return {}
 
     def end(self) -> bytes:
         return b""
@@ -65,9 +72,10 @@ class Dialect:
     names_stop: bool = False
     """Whether its reply tells which stop sequence ended it."""
 
-    def error_event(self, error: ApiError) -> bytes:
-        """The one shape that every SDK raises on."""
+    def error_event(self, error: ApiError, more: Json) -> bytes:
+        """Returns the event that ends a stream, in the one shape that every SDK raises on."""
         body = self.error(error)
         if self.writer.media_type != Writer.media_type:
             return json_line(body)
-        return named_event("error", {**body, **{k: body["error"][k] for k in ("code", "message")}})
+        repeated = {key: body["error"][key] for key in ("code", "message", "param")}
+        return named_event("error", body | repeated | more)

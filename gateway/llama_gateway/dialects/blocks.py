@@ -35,6 +35,11 @@ class BlockWriter(Writer):
         self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
         self._started = False
 
+    @property
+    def thought_tokens(self) -> int:
+        """The engine does not count them, but streams one piece for each."""
+        return sum(len(block.pieces) for block in self.blocks if block.kind == "thought")
+
     def event(self, chunk: Json) -> bytes:
         self._count(chunk)
         events = self.begun()

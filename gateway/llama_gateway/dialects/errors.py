@@ -50,7 +50,7 @@ def anthropic_error(error: ApiError) -> Json:
         fields["message"] = (
             f"prompt is too long: {error.tokens} tokens > {error.limit} maximum. {error}"
         )
-    return {"type": "error", "error": fields}
+    return {"type": "error", "error": fields, "request_id": None}
 
 
 def ollama_error(error: ApiError) -> Json:

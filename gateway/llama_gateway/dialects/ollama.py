@@ -19,7 +19,8 @@ from llama_gateway.dialects.fields import (
     tool_call,
     wrong,
 )
-from llama_gateway.dialects.ollama_writer import ChatWriter, GenerateWriter
+from llama_gateway.dialects.ollama_context import turns_of
+from llama_gateway.dialects.ollama_writer import ChatWriter, GenerateWriter, RawWriter
 from llama_gateway.dialects.wire import Json
 
 # The other options, such as `num_ctx`, are about loading, which the config decides.
@@ -27,6 +28,11 @@ _OPTIONS = """temperature top_k top_p min_p typical_p repeat_last_n repeat_penal
 frequency_penalty seed stop mirostat mirostat_tau mirostat_eta"""
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "": 1}
 _SPAN = re.compile(r"(\d+(?:\.\d+)?)(ns|us|ms|s|m|h|$)")
+
+
+def in_lower_case(fields: Json) -> Json:
+    """Returns an object with its names in lower case. Go, and so Ollama, matches them in any."""
+    return {name.lower(): value for name, value in fields.items()}
 
 
 def keep_alive_of(request: Json) -> float | None:
@@ -46,11 +52,13 @@ def _common(body: Json) -> Json:
     request |= {key: body[key] for key in ("model", "stream", "think") if key in body}
     if (limit := as_whole(options.get("num_predict"), "options.num_predict") or 0) > 0:
         request["max_tokens"] = limit
+    if body.get("logprobs"):  # By this name, the engine gives them beside tools too.
+        request["n_probs"] = max(as_whole(body.get("top_logprobs"), "top_logprobs") or 0, 1)
     return request
 
 
 def _formatted(body: Json) -> Json:
-    if not (wanted := body.get("format")):
+    if not (wanted := body.get("format")) or wanted == "null":
         return {}
     if wanted == "json":
         return {"response_format": {"type": "json_object"}}
@@ -63,8 +71,9 @@ def read_chat(body: Json) -> Json:
     messages: list[Json] = []
     unanswered: deque[Json] = deque()
     for index, given in enumerate(as_objects(body.get("messages"), "messages")):
-        param = f"messages[{index}]"
-        message = {"role": given.get("role"), "content": _content(given, "content", param)}
+        param, given = f"messages[{index}]", in_lower_case(given)
+        role = as_text(given.get("role"), f"{param}.role", "").lower() or "user"
+        message: Json = {"role": role, "content": _content(given, "content", param)}
         if given.get("thinking"):
             message["reasoning_content"] = given["thinking"]
         if calls := as_objects(given.get("tool_calls"), f"{param}.tool_calls"):
@@ -107,9 +116,8 @@ def _content(message: Json, field: str, param: str) -> Any:
 
 
 def read_generate(body: Json) -> Json:
-    system = as_text(body.get("system"), "system", "")
-    messages = [{"role": "system", "content": system}] if system else []
-    messages.append({"role": "user", "content": _content(body, "prompt", "")})
+    as_text(body.get("system"), "system", "")
+    messages = [*turns_of(body), {"role": "user", "content": _content(body, "prompt", "")}]
     return _common(body) | _formatted(body) | {"messages": messages}
 
 
@@ -124,4 +132,4 @@ def read_raw(body: Json) -> Json:
 
 CHAT = Dialect(Form.CHAT, ChatWriter, read_chat, ollama_error, is_engines_own=False)
 GENERATE = Dialect(Form.CHAT, GenerateWriter, read_generate, ollama_error, "prompt", False)
-RAW = Dialect(Form.TEXT, GenerateWriter, read_raw, ollama_error, "prompt", False)
+RAW = Dialect(Form.TEXT, RawWriter, read_raw, ollama_error, "prompt", False)

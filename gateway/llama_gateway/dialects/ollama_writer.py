@@ -8,7 +8,9 @@ from typing import Any
 
 import orjson
 
+from llama_gateway.dialects import ollama_context
 from llama_gateway.dialects.blocks import Block, BlockWriter
+from llama_gateway.dialects.fields import as_whole
 from llama_gateway.dialects.wire import Json, json_line
 
 
@@ -19,13 +21,19 @@ class OllamaWriter(BlockWriter):
     def __init__(self, request: Json, model: str) -> None:
         super().__init__(request, model)
         self._began = time.monotonic_ns()
+        self._logprobs: list[Json] = []
+        self._logprobs_sent = 0
 
     @abstractmethod
     def _said(self, text: str, more: Json) -> Json: ...
 
     def line(self, text: str = "", done_reason: str | None = None, **more: Any) -> Json:
         said = self._said(text, {key: value for key, value in more.items() if value})
-        ending = {"done": True, "done_reason": done_reason} if done_reason else {"done": False}
+        ending: Json = (
+            {"done": True, "done_reason": done_reason} if done_reason else {"done": False}
+        )
+        unsent, self._logprobs_sent = self._logprobs[self._logprobs_sent :], len(self._logprobs)
+        ending |= {"logprobs": unsent} if unsent else {}
         return {"model": self.model, "created_at": datetime.now(UTC).isoformat(), **said, **ending}
 
     def idle(self) -> bytes:
@@ -34,6 +42,10 @@ class OllamaWriter(BlockWriter):
     def event(self, chunk: Json) -> bytes:
         for choice in chunk["choices"]:
             choice.setdefault("delta", {"content": choice.get("text")})  # Of a raw prompt.
+            for token in (choice.get("logprobs") or {}).get("content") or ():
+                most = as_whole(self.request.get("top_logprobs"), "top_logprobs") or 0
+                others = list(map(_logprob, token["top_logprobs"][:most]))
+                self._logprobs.append(_logprob(token) | ({"top_logprobs": others} if most else {}))
         return super().event(chunk)
 
     def start(self) -> bytes:
@@ -54,6 +66,7 @@ class OllamaWriter(BlockWriter):
         return json_line(self._last())
 
     def result(self) -> Json:
+        self._logprobs_sent = 0
         text, thought = (
             "".join(block.text for block in self.blocks if block.kind == kind)
             for kind in ("text", "thought")
@@ -88,6 +101,23 @@ class ChatWriter(OllamaWriter):
         return {"message": {"role": "assistant", "content": text, **more}}
 
 
-class GenerateWriter(OllamaWriter):
+class RawWriter(OllamaWriter):
     def _said(self, text: str, more: Json) -> Json:
         return {"response": text, **more}
+
+
+class GenerateWriter(RawWriter):
+    """Ends with a `context`, by which the next request goes on from this one."""
+
+    def learn(self, request: Json) -> None:
+        asked = {"role": "user", "content": request.get("prompt") or ""}
+        self._turns = [*ollama_context.turns_of(request), asked]
+
+    def _last(self, text: str = "", **more: Any) -> Json:
+        answer = "".join(block.text for block in self.blocks if block.kind == "text")
+        turns = [*self._turns, {"role": "assistant", "content": answer}]
+        return super()._last(text, **more) | {"context": ollama_context.encode(turns)}
+
+
+def _logprob(token: Json) -> Json:
+    return {key: token.get(key) for key in ("token", "logprob", "bytes")}

@@ -19,7 +19,16 @@ from llama_gateway.dialects.responses_tools import ToolTable, declares_tools
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
 
-_TRANSLATED = ("input", "instructions", "max_output_tokens", "text", "tools", "prompt", "n")
+_TRANSLATED = (
+    "input",
+    "instructions",
+    "max_output_tokens",
+    "text",
+    "tools",
+    "prompt",
+    "n",
+    "top_logprobs",
+)
 
 
 def read_request(body: Json) -> Json:

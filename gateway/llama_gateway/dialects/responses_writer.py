@@ -1,14 +1,24 @@
 """Writes a reply in the form of OpenAI's Responses API."""
 
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from llama_gateway.dialects.blocks import Block, BlockWriter
 from llama_gateway.dialects.custom_calls import free_text
 from llama_gateway.dialects.responses_tools import ToolTable
 from llama_gateway.dialects.wire import Json, named_event
 
-_ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p")
-_ECHOED_IF_GIVEN = ("previous_response_id", "store")
+# The fields that every response repeats from its request, each with its value if it was left out.
+_ECHOED: Json = {
+    **dict.fromkeys(("instructions", "max_output_tokens", "max_tool_calls", "metadata")),
+    **dict.fromkeys(("previous_response_id", "prompt_cache_key", "safety_identifier")),
+    "tool_choice": "auto",
+    "parallel_tool_calls": False,
+    "truncation": "disabled",
+    "store": True,
+}
+_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "presence_penalty": 0, "frequency_penalty": 0}
 _STREAMS = {"thought": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
 _ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
 
@@ -82,6 +92,7 @@ class ResponsesWriter(BlockWriter):
         return self._envelope() | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "completed_at": None if is_cut else int(time.time()),
             "output": self.output(),
             "usage": {
                 "input_tokens": self.prompt_tokens,
@@ -90,10 +101,14 @@ class ResponsesWriter(BlockWriter):
                     "cache_write_tokens": 0,
                 },
                 "output_tokens": self.output_tokens,
-                "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens()},
+                "output_tokens_details": {"reasoning_tokens": self.thought_tokens},
                 "total_tokens": self.prompt_tokens + self.output_tokens,
             },
         }
+
+    def error_fields(self) -> Json:
+        self._sequence += 1
+        return {"sequence_number": self._sequence}
 
     def output(self) -> list[Json]:
         return list(map(self._item, self.blocks))
@@ -106,16 +121,16 @@ class ResponsesWriter(BlockWriter):
             "model": self.model,
             "incomplete_details": None,
             "error": None,
-            "tools": self.request.get("tools") or [],
-            "tool_choice": self.request.get("tool_choice") or "auto",
-            "parallel_tool_calls": bool(self.request.get("parallel_tool_calls")),
-            **{key: self.request.get(key) for key in _ECHOED},
-            **{key: self.request[key] for key in _ECHOED_IF_GIVEN if key in self.request},
+            "completed_at": None,
+            "background": False,
+            "service_tier": "default",
+            "top_logprobs": 0,
+            "tools": list(map(_whole_tool, _listed(self.request.get("tools")))),
+            "text": _whole_text(self.request.get("text")),
+            "reasoning": _filled(self.request.get("reasoning"), {"effort": None, "summary": None}),
+            **_picked(self.request, _ECHOED),
+            **_picked(self.sent_options or self.request, _SAMPLING),
         }
-
-    def _reasoning_tokens(self) -> int:
-        """The engine does not count them, but streams one piece for each."""
-        return sum(len(block.pieces) for block in self.blocks if block.kind == "thought")
 
     def _item_id(self, block: Block) -> str:
         return f"{_ID_PREFIXES[block.kind]}_{self.id}{block.index}"
@@ -127,7 +142,7 @@ class ResponsesWriter(BlockWriter):
             part: Json = {"type": "reasoning_text", "text": block.text}
             return {**item, "type": "reasoning", "summary": [], "content": [part]}
         if block.kind == "text":
-            part = {"type": "output_text", "text": block.text, "annotations": []}
+            part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
             return {**item, "type": "message", "role": "assistant", "content": [part]}
         tool = self._tools.find(block.name)
         item |= {"call_id": block.call_id, "name": tool.name}
@@ -146,3 +161,28 @@ class ResponsesWriter(BlockWriter):
         return named_event(
             f"response.{event}", {"sequence_number": self._sequence, **self._extras, **fields}
         )
+
+
+def _picked(given: Mapping[str, Any], defaults: Json) -> Json:
+    return {key: value if given.get(key) is None else given[key] for key, value in defaults.items()}
+
+
+def _filled(given: object, defaults: Json) -> Json:
+    return given | _picked(given, defaults) if isinstance(given, dict) else defaults
+
+
+def _listed(given: object) -> list[Any]:
+    return given if isinstance(given, list) else []
+
+
+def _whole_tool(tool: object) -> object:
+    is_function = isinstance(tool, dict) and tool.get("type") == "function"
+    absent = {"description": None, "parameters": None, "strict": False}
+    return _filled(tool, absent) if is_function else tool
+
+
+def _whole_text(given: object) -> Json:
+    text = _filled(given, {"format": {"type": "text"}})
+    if isinstance(form := text["format"], dict) and form.get("type") == "json_schema":
+        text["format"] = _filled(form, {"name": "", "description": None, "strict": False})
+    return text

@@ -3,15 +3,35 @@
 import base64
 import math
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 from llama_gateway.dialects.fields import as_text, as_whole, wrong
 from llama_gateway.dialects.wire import Json
 
+_INPUTS = ("input", "content", "inputs")
+
+
+class Truncation(NamedTuple):
+    """A client's permission to cut an input that is too long."""
+
+    keeps_end: bool
+    most_tokens: int | None
+
+
+def truncation_of(request: Json) -> Truncation | None:
+    """Reads the fields of Ollama, TEI, Cohere, Jina and vLLM. None unless one asks for a cut."""
+    said = str(request.get("truncate") or request.get("truncation")).lower()
+    names = ("max_tokens_per_doc", "truncate_prompt_tokens")
+    most = next(filter(None, (as_whole(request.get(name), name) for name in names)), None)
+    if said not in ("true", "start", "end", "left", "right") and not most:
+        return None
+    side = str(request.get("truncation_direction") or said).lower()
+    return Truncation(side in ("start", "left"), most if most and most > 0 else None)
+
 
 def read_embedding_request(request: Json) -> tuple[Json, list[Any]]:
     """Its options, and its inputs."""
-    given = request.get("input", request.get("content"))
+    given = request.get("input", request.get("content", request.get("inputs")))
     if not given or not isinstance(given, str | list):
         raise wrong("input", "a string or an array, and not empty")
     if request.get("encoding_format") not in (None, "float", "base64"):
@@ -20,7 +40,7 @@ def read_embedding_request(request: Json) -> tuple[Json, list[Any]]:
     if dimensions is not None and dimensions < 1:
         raise wrong("dimensions", "1 or more")
     is_one = isinstance(given, str) or any(isinstance(item, int) for item in given)
-    options = {key: value for key, value in request.items() if key not in ("input", "content")}
+    options = {key: value for key, value in request.items() if key not in _INPUTS}
     return options, [given] if is_one else list(given)
 
 
@@ -51,7 +71,8 @@ def read_rerank_request(request: Json) -> tuple[Json, list[str]]:
     ]
     top = as_whole(request.get("top_n"), "top_n")
     options = {key: value for key, value in request.items() if key not in ("documents", "texts")}
-    options["query"] = as_text(request.get("query"), "query")
+    query = request.get("query")
+    options["query"] = as_text(query.get("text") if isinstance(query, dict) else query, "query")
     options["top_n"] = top if top and top > 0 else len(texts)
     return options, texts
 
@@ -62,6 +83,14 @@ def rerank_reply(reply: Json, top: int, documents: list[str] | None) -> Json:
     if documents:
         results = [r | {"document": {"text": documents[r["index"]]}} for r in results]
     return reply | {"results": results, "data": results}
+
+
+def tei_rerank_reply(reply: Json) -> list[Json]:
+    """Returns a rerank reply as TEI gives it, for a request that has `texts`."""
+    return [
+        {"index": result["index"], "score": result["relevance_score"], **result.get("document", {})}
+        for result in reply["results"]
+    ]
 
 
 def native_embedding_reply(reply: Json) -> list[Json]:

@@ -1,19 +1,13 @@
 """JSON and server-sent events, in and out."""
 
-import gc
-import json
-import re
 from typing import Any
 
 import orjson
-
-from llama_gateway.errors import InvalidRequest
 
 Json = dict[str, Any]
 
 DONE = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": keep-alive\n\n"  # Not `: ping`, which makes Continue drop the rest of a read.
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def data_event(payload: Json) -> bytes:
@@ -57,45 +51,3 @@ def _payload(text: bytes) -> Json:
     if isinstance(payload, dict):
         return payload
     return {"error": {"code": 500, "message": "The engine sent an event that is not JSON."}}
-
-
-def parse_body(raw: bytes, max_depth: int) -> tuple[Json, list[str]]:
-    """The request's JSON object, and the codes of the repairs that it took to read it."""
-    repairs = []
-    try:
-        body = orjson.loads(raw)
-    except orjson.JSONDecodeError as error:
-        body = _parse_leniently(raw, error, max_depth)
-        repairs.append("text-encoding")
-    if not isinstance(body, dict):
-        raise InvalidRequest("The body must be a JSON object.", code="invalid_json")
-    if _is_deeper(body, max_depth):
-        raise _too_deep(max_depth)
-    return body, repairs
-
-
-def _parse_leniently(raw: bytes, error: orjson.JSONDecodeError, max_depth: int) -> Any:
-    """JavaScript clients cut text inside an emoji, and Windows files start with a BOM."""
-    try:
-        text = json.dumps(json.loads(raw), ensure_ascii=False)
-        return orjson.loads(_SURROGATE.sub("\ufffd", text))
-    except RecursionError:
-        raise _too_deep(max_depth) from None
-    except ValueError:
-        raise InvalidRequest(f"The body is not valid JSON: {error}.", code="invalid_json") from None
-
-
-def _is_deeper(body: Json, max_depth: int) -> bool:
-    level: list[Any] = [body]
-    for _ in range(max_depth):
-        # The members of all containers in one call, at a tenth of the cost of a loop.
-        if not (level := gc.get_referents(*level)):
-            return False
-    return any(isinstance(member, dict | list) for member in level)
-
-
-def _too_deep(max_depth: int) -> InvalidRequest:
-    return InvalidRequest(
-        f"The JSON nests more than {max_depth} levels deep (`limits.json_depth`). Flatten it.",
-        code="json_too_deep",
-    )

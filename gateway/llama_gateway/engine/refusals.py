@@ -15,15 +15,20 @@ from llama_gateway.errors import (
 _CLIENT_MISTAKES = [
     (re.compile(words, re.IGNORECASE), field)
     for words, field in [
+        (r"^Unknown reasoning format", "reasoning_format"),
         (r"Failed to parse tools|tool_choice", "tools"),
         (r"schema|response_format", "response_format"),
         (r"grammar", "grammar"),
         (r"image|audio|Failed to parse messages|tool call arguments|Jinja|\brole\b", "messages"),
         (r"n_cmpl", "n"),
+        (r"reasoning_effort", "reasoning_effort"),
         (r"logprobs", "logprobs"),
         (r"\"input\"|input content|documents", "input"),
         (r"\"prompt\"|'prompt'|prompt contains|empty prompt", "prompt"),
-        (r"json\.exception|must be|cannot be|Unsupported param|is required|Missing", None),
+        (
+            r"json\.exception|must be|cannot be|Unsupported param|is required|Missing|^Unknown |^Invalid ",
+            None,
+        ),
     ]
 ]
 _LARGER_BATCH = "raise `-b` and `-ub` in the model's `args`, since an input must fit one batch"

@@ -92,11 +92,20 @@ class Plan:
         return bool(self.need and self.need.expert_cache > max(self.expert_cache_room, 0))
 
 
+def least_context(model: ModelSettings) -> int:
+    """Returns the tokens per slot below which `--fit-ctx` forbids the gateway to go."""
+    total = number_of(model.args, "--fit-ctx", 0)
+    return total if is_unified(model.args) else -(-total // model.slots)
+
+
 def served_context(model: ModelSettings, header: Header | None) -> int:
+    """Returns the tokens per slot that a model's settings ask for."""
     trained = header.trained_context if header else 0
     cap = max(number_of(model.args, "--kv-unified-per-slot", 0), 0)
     asked = _AUTO_CONTEXTS[0] if model.context == "auto" else model.context
     wanted = cap or DEFAULT_CONTEXT if asked is None else asked or trained
+    if model.context in (None, "auto"):
+        wanted = max(wanted, least_context(model))
     if find(model.args, "--ctx-size"):
         total = number_of(model.args, "--ctx-size", 0) or trained
         wanted = total if is_unified(model.args) else total // model.slots
@@ -178,7 +187,8 @@ class _Planner:
         context = served_context(self._model, self._header)
         if self._model.context == "auto":
             if self._header:
-                choices = [min(choice, context) for choice in _AUTO_CONTEXTS]
+                least = least_context(self._model)
+                choices = [min(max(choice, least), context) for choice in _AUTO_CONTEXTS]
                 sizes = (self._header, self.flags, self._model.slots, hardware)
                 context = next((c for c in choices if memory.suits(c, *sizes)), choices[-1])
                 self.notes.append(f"A context of {context} suits this machine's memory.")

@@ -7,7 +7,7 @@ from llama_gateway.config.flags import find, number_of
 from llama_gateway.launch.failures import Cause, Failure
 from llama_gateway.launch.learned import MTP_OFF, Learned
 from llama_gateway.launch.memory import DEFAULT_FIT_TARGET, DEFAULT_UBATCH
-from llama_gateway.launch.plan import Plan, base_margins
+from llama_gateway.launch.plan import Plan, base_margins, least_context
 
 RETRY_DELAYS = (5, 10, 20, 40, 80, 160, 300)
 _RESTART_DELAYS = (0.1, 0.5, 1, 2, 4, 8, 15)
@@ -102,7 +102,7 @@ def _shrink(plan: Plan) -> _Step | None:
     if ubatch > _SMALLEST_UBATCH:
         ubatch = max(ubatch // 2, _SMALLEST_UBATCH)
         return f"The micro-batch is lowered to {ubatch}.", {"ubatch": ubatch}
-    if plan.context > _SMALLEST_CONTEXT:
-        context = max(plan.context // 2 // 256 * 256, _SMALLEST_CONTEXT)
+    if plan.context > (least := max(least_context(plan.model), _SMALLEST_CONTEXT)):
+        context = max(plan.context // 2 // 256 * 256, least)
         return f"The context is lowered to {context}.", {"context": context}
     return None

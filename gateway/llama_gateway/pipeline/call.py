@@ -21,13 +21,31 @@ _SESSION_HEADERS = (
     b"session-id",
     b"x-session-id",
 )
-_BULK = ("messages", "input", "prompt", "documents", "texts", "content", "tokens")
+_BULK = (
+    "messages",
+    "input",
+    "inputs",
+    "prompt",
+    "context",
+    "documents",
+    "texts",
+    "content",
+    "tokens",
+)
+
+
+# Beyond so many JSON values, the work on a request would hold up the event loop.
+_MANY_VALUES = 20_000
 
 
 class Body:
     """A request's JSON. Parsed, a long history takes ten times its size, so none waits so."""
 
-    def __init__(self, request: Json) -> None:
+    def __init__(self, request: Json, values: int = 0) -> None:
+        self.has_many_values = values > _MANY_VALUES
+        self.replace(request)
+
+    def replace(self, request: Json) -> None:
         self.options = {key: value for key, value in request.items() if key not in _BULK}
         self.added: Json = {}
         self._whole: Json | bytes = request

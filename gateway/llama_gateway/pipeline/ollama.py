@@ -1,12 +1,14 @@
 """What Ollama's routes do beyond their wire shape: loading on request, and `keep_alive`."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from llama_gateway.config.settings import Kind
 from llama_gateway.dialects import ollama
-from llama_gateway.dialects.ollama_writer import ChatWriter, GenerateWriter
+from llama_gateway.dialects.ollama_writer import ChatWriter, RawWriter
 from llama_gateway.dialects.wire import Json
+from llama_gateway.errors import ApiError
 from llama_gateway.pipeline.call import Call
 from llama_gateway.pipeline.retrieval import Embedding
 from llama_gateway.pipeline.service import Service
@@ -18,11 +20,18 @@ from llama_gateway.shaping.names import find_target, resolve_target, unknown_nam
 class _Embed(Embedding):
     def __init__(self, request: Json, lease: Lease) -> None:
         inputs = request.get("input", request.get("prompt"))
-        super().__init__({"input": inputs, "dimensions": request.get("dimensions") or None}, lease)
+        options = {
+            "dimensions": request.get("dimensions") or None,
+            "truncate": request.get("truncate"),
+        }
+        super().__init__({"input": inputs, **options}, lease)
+        self._began = time.monotonic_ns()
 
     def wrapped(self, reply: Json, name: str) -> object:
         vectors = [item["embedding"] for item in reply["data"]]
-        return {"model": name, "embeddings": vectors, "prompt_eval_count": self.tokens}
+        total = time.monotonic_ns() - self._began
+        durations = {"total_duration": total, "load_duration": max(total - self.working_ns, 0)}
+        return {"model": name, "embeddings": vectors, "prompt_eval_count": self.tokens, **durations}
 
 
 class _EmbedOne(_Embed):
@@ -35,6 +44,7 @@ class OllamaService:
         self._pool, self._service = pool, service
 
     async def generate(self, call: Call, *, is_chat: bool) -> None:
+        call.body.replace(ollama.in_lower_case(call.body.look()))
         options = call.body.options
         if options.get("stream") is None:
             options["stream"] = call.body.added["stream"] = True
@@ -45,10 +55,11 @@ class OllamaService:
                 await self._service.generate(call, dialect)
             else:
                 name, done = await self._load_or_unload(call, None)
-                writer = (ChatWriter if is_chat else GenerateWriter)(options, name)
+                writer = (ChatWriter if is_chat else RawWriter)(options, name)
                 await call.reply.send_json(writer.line(done_reason=done))
 
     async def embed(self, call: Call, *, is_single: bool) -> None:
+        call.body.replace(ollama.in_lower_case(call.body.look()))
         with self._keeping_alive(call):
             if any(map(call.body.look().get, ("input", "prompt"))):
                 await self._service.retrieve(call, _EmbedOne if is_single else _Embed)
@@ -61,6 +72,9 @@ class OllamaService:
         name, settings = call.body.options.get("model"), self._pool.settings
         target = resolve_target(name, settings, kind)
         is_unload = ollama.keep_alive_of(call.body.options) == 0
+        if is_unload and not self._is_admin(call):
+            problem = "Only one of the `admin_keys` may unload a model."
+            raise ApiError(problem, status=403, code="not_admin")
         if is_unload and not find_target(target.name, settings):
             raise unknown_name(target.name, settings)
         call.record.model = target.model
@@ -71,7 +85,15 @@ class OllamaService:
     @contextmanager
     def _keeping_alive(self, call: Call) -> Iterator[None]:
         seconds = ollama.keep_alive_of(call.body.options)
+        is_admin = self._is_admin(call)
+        if seconds is not None and not is_admin:
+            call.record.adjust({"keep-alive-ignored": "Only an admin changes what stays loaded."})
         try:
             yield
         finally:
-            self._pool.keep_alive(call.record.model, seconds)
+            if is_admin:
+                self._pool.keep_alive(call.record.model, seconds)
+
+    def _is_admin(self, call: Call) -> bool:
+        keys = self._pool.settings.admin_keys
+        return not keys or bool(call.owner(keys))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from llama_gateway.catalog.profile import Profile
 from llama_gateway.dialects import responses
 from llama_gateway.dialects.base import Dialect, Form, Writer
+from llama_gateway.dialects.request_body import LARGE_BODY
 from llama_gateway.dialects.responses_compaction import TRIGGER, has_trigger
 from llama_gateway.dialects.responses_writer import ResponsesWriter
 from llama_gateway.dialects.wire import Json
@@ -19,7 +20,9 @@ from llama_gateway.pool.model import Model
 from llama_gateway.pool.pool import Pool
 from llama_gateway.shaping.names import Target
 from llama_gateway.shaping.shape import shape
+from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.shaping.side_requests import TREATMENTS, side_of
+from llama_gateway.threads import in_thread
 
 
 class Preparation:
@@ -39,27 +42,41 @@ class Preparation:
             self._target = replace(target, mode=mode or target.mode)
             call.record.adjust({"side-request": f"It is treated as an agent's {self._side}."})
 
-    async def prepare(
+    async def prepare(self, model: Model, profile: Profile) -> Shaped:
+        """Returns the request as the engine would be sent it."""
+        return (await self.rewrite(await self.shape(model, profile), model, profile)).request
+
+    async def shape(
         self, model: Model, profile: Profile, on_request: Callable[[Json], None] = lambda _: None
-    ) -> Rewriting:
-        """`on_request` sees the client's whole request, once it has been found sound."""
+    ) -> Shaped:
+        """Returns the request in the engine's terms. `on_request` sees it if it is sound."""
         pool, call, keys = self._pool, self._call, model.keys
         if self._dialect in (responses.RESPONSES, responses.COMPACT):
-            await keep_threads_tools(call, pool.thread_tools, may_write=keys.warm_cache)
+            await keep_threads_tools(call, pool.thread_tools, pool.settings, keys)
             await self._add_stored_input()
-        request = call.body.take()
-        shaped = shape(
-            request, self._dialect, self._target, keys, profile, model.supervisor.context
-        )
-        on_request(request)
-        del request  # Parsed, it is large, and an image may have to be waited for.
+        context = model.supervisor.context
+
+        def work() -> Shaped:
+            request = call.body.take()
+            shaped = shape(request, self._dialect, self._target, keys, profile, context)
+            on_request(request)
+            return shaped
+
+        is_large = call.body.has_many_values or call.arrival.size > LARGE_BODY
+        shaped = await in_thread(work) if is_large else work()
         call.record.mode = shaped.mode
-        shaped = await inline_images(
+        call.record.adjust(shaped.adjustments)
+        return await inline_images(
             shaped, pool.settings, call.arrival.size, has_projector=bool(profile.projector)
         )
-        is_cached = model.cache.may_hold_beginning
-        origin = Origin(self._owner, call.session, model.name, keys, profile, self._side, is_cached)
-        rewriting = Rewriting(pool.memories, origin, shaped)
+
+    async def rewrite(self, shaped: Shaped, model: Model, profile: Profile) -> Rewriting:
+        """Finds a request's conversation, and rewrites the request from it."""
+        call, is_cached = self._call, model.cache.may_hold_beginning
+        origin = Origin(
+            self._owner, call.session, model.name, model.keys, profile, self._side, is_cached
+        )
+        rewriting = Rewriting(self._pool.memories, origin, shaped)
         await rewriting.rewrite()
         call.record.adjust(rewriting.request.adjustments)
         return rewriting

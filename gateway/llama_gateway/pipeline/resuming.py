@@ -3,7 +3,7 @@
 import re
 import time
 
-from llama_gateway.catalog.template import TAG
+from llama_gateway.catalog.template import TAG, closing_tag
 from llama_gateway.config.flags import find, number_of, value_of
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.continuations import CLOSE_THOUGHT, Kind
@@ -187,8 +187,8 @@ def end_of_inline_thought(shaped: Shaped, plan: Plan) -> str:
         return ""
     form = shaped.options.get("reasoning_format") or value_of(plan.flags, "--reasoning-format")
     is_answering = shaped.prefill and shaped.prefill["content"]
-    tags = plan.profile.traits.closed_thought.split()
-    return tags[-1] if form == "none" and tags and not is_answering else ""
+    tag = closing_tag(plan.profile.traits.closed_thought)
+    return tag if form == "none" and not is_answering else ""
 
 
 def _is_stateless(shaped: Shaped, plan: Plan) -> bool:

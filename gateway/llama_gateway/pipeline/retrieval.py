@@ -1,5 +1,7 @@
 """Embeddings and reranking. A batch goes in pieces, so that it can give way or be cancelled."""
 
+import secrets
+import time
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Iterator
@@ -9,15 +11,20 @@ import orjson
 
 from llama_gateway.config.settings import Kind
 from llama_gateway.dialects import retrieval
+from llama_gateway.dialects.retrieval import Truncation
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.instance import Instance
 from llama_gateway.engine.quirks import repeated_embedding
+from llama_gateway.errors import ContextOverflow
 from llama_gateway.launch.plan import Plan
 from llama_gateway.pipeline.attempts import Job, Paused
+from llama_gateway.pipeline.truncation import roughly_cut, shortened
 from llama_gateway.pool.lease import Lease
 from llama_gateway.scheduling.queue import ALL_SLOTS
 from llama_gateway.shaping.size import longest_text
 
+# Text that was cut may be tokenized a little longer, and a decoder needs one cell more.
+_SPARE_TOKENS = 2
 _INPUTS_PER_SLOT = 16
 _BYTES_PER_SLOT = 8 * 1024
 
@@ -29,7 +36,14 @@ class Batch(Job):
     width = 1
 
     def __init__(self, options: Json, inputs: list[Any], lease: Lease) -> None:
-        self.longest_text = longest_text(inputs)
+        self._truncation = truncation = retrieval.truncation_of(options)
+        self.longest_text = "" if truncation else longest_text(inputs)
+        self.adjustments: dict[str, str] = {}
+        self.working_ns = 0
+        if truncation:
+            inputs = [
+                roughly_cut(one, lease.model.supervisor.context, truncation) for one in inputs
+            ]
         self._options, self._lease = options, lease
         self._left = deque(map(orjson.dumps, inputs))
         self._reply: Json = {self.list_field: [], "usage": {"prompt_tokens": 0, "total_tokens": 0}}
@@ -41,8 +55,9 @@ class Batch(Job):
     async def attempt(self, instance: Instance) -> None:
         self._lease.set_pausable(self._lease.may_be_paused)
         while self._left:
-            piece = list(self._next_piece(instance.plan))
-            self._add(await self._send(instance, list(map(orjson.Fragment, piece))), len(piece))
+            began = time.monotonic_ns()
+            await self._send_next(instance)
+            self.working_ns += time.monotonic_ns() - began
             if self._left and self._lease.asked_to_pause:
                 raise Paused
 
@@ -55,6 +70,33 @@ class Batch(Job):
 
     @abstractmethod
     async def _send(self, instance: Instance, piece: list[orjson.Fragment]) -> Any: ...
+
+    async def _send_next(self, instance: Instance) -> None:
+        piece, truncation = list(self._next_piece(instance.plan)), self._truncation
+        if not (truncation and truncation.most_tokens):
+            try:
+                reply = await self._send(instance, list(map(orjson.Fragment, piece)))
+                return self._add(reply, len(piece))
+            except ContextOverflow:
+                if not truncation:
+                    raise
+        assert truncation
+        for item in piece:
+            self._add(await self._send_cut(instance, orjson.loads(item), truncation), 1)
+        return None
+
+    async def _send_cut(self, instance: Instance, given: Any, truncation: Truncation) -> Any:
+        """Sends one input, and cuts it by what the engine finds too much until it fits."""
+        sent = await shortened(given, instance.client, truncation)
+        while True:
+            if sent is not given:
+                self.adjustments["input-truncated"] = "An input was cut, as the request asks."
+            try:
+                return await self._send(instance, [orjson.Fragment(orjson.dumps(sent))])
+            except ContextOverflow as overflow:
+                excess = max(overflow.tokens - overflow.limit, 0) + _SPARE_TOKENS
+                if not (sent := await shortened(sent, instance.client, truncation, by=excess)):
+                    raise
 
     def _next_piece(self, plan: Plan) -> Iterator[bytes]:
         seen: list[bytes] = []
@@ -101,13 +143,25 @@ class NativeEmbedding(Embedding):
         return retrieval.native_embedding_reply(reply)
 
 
+class TeiEmbedding(Embedding):
+    def wrapped(self, reply: Json, name: str) -> object:
+        return [item["embedding"] for item in reply["data"]]
+
+
 class Reranking(Batch):
     kind, list_field = "rerank", "results"
 
     def __init__(self, request: Json, lease: Lease) -> None:
         options, documents = retrieval.read_rerank_request(request)
         super().__init__(options, documents, lease)
-        self._documents = documents if options.get("return_documents") else None
+        self._is_for_tei = "documents" not in request
+        returns_text = options.get("return_documents") or options.get("return_text")
+        self._documents = documents if returns_text else None
+
+    def wrapped(self, reply: Json, name: str) -> object:
+        if self._is_for_tei:
+            return retrieval.tei_rerank_reply(reply)
+        return reply | {"id": secrets.token_hex(16), "model": name}
 
     def reply(self) -> tuple[Json, dict[str, str]]:
         return retrieval.rerank_reply(self._reply, self._options["top_n"], self._documents), {}

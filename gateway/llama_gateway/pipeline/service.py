@@ -38,9 +38,11 @@ class Service:
         preparation = Preparation(self._pool, call, dialect, target)
         with self._admit(call, target) as lease:
             profile = await self._profile(call, lease)
-            rewriting = await preparation.prepare(lease.model, profile, writer.learn)
-            given, shaped = rewriting.as_given, rewriting.request
+            given = await preparation.shape(lease.model, profile, writer.learn)
             await refuse_overflow(given, lease.model, profile, dialect.prompt_field)
+            rewriting = await preparation.rewrite(given, lease.model, profile)
+            shaped = rewriting.request
+            writer.sent_options = shaped.options
             rescues = lease.model.keys.rescue if wants_rescues else frozenset()
             job: Generation | WholeGeneration
             if WholeGeneration.is_needed(shaped, dialect):
@@ -63,7 +65,7 @@ class Service:
         preparation = Preparation(self._pool, call, dialect, target)
         with self._admit(call, target) as lease:
             profile = await self._profile(call, lease)
-            shaped = (await preparation.prepare(lease.model, profile)).request
+            shaped = await preparation.prepare(lease.model, profile)
         await call.reply.send_json(
             {
                 "model": target.model,
@@ -103,7 +105,7 @@ class Service:
             await refuse_long_text(job.longest_text, lease.model, profile, job.prompt_field)
             await run_job(job, lease, call.record)
         reply, adjustments = job.reply()
-        call.record.adjust(adjustments)
+        call.record.adjust(job.adjustments | adjustments)
         call.record.timings = {"prompt_n": job.tokens}
         await call.reply.send_json(job.wrapped(reply, target.name))
 
@@ -138,7 +140,7 @@ class Service:
         preparation = Preparation(self._pool, call, dialect, target)
         with self._admit(call, target) as lease:
             profile = await self._profile(call, lease)
-            shaped = (await preparation.prepare(lease.model, profile)).request
+            shaped = await preparation.prepare(lease.model, profile)
             job = SingleCall(lambda client: use(client, shaped.request))
             await run_job(job, lease, call.record)
         await call.reply.send_json(job.answer)

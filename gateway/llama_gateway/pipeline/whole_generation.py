@@ -120,7 +120,8 @@ class WholeGeneration(Job):
         for choice, mended in zip(
             self._choices, passed and assemble_chat(passed)["choices"], strict=True
         ):
-            choice.update(mended)
+            logprobs = choice.get("logprobs")
+            choice.update(mended, logprobs=logprobs and {"refusal": None} | logprobs)
         return None
 
     async def finish(self) -> None:

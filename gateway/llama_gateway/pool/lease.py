@@ -14,7 +14,7 @@ from llama_gateway.errors import SetupError, Unavailable
 from llama_gateway.pool.dispatcher import Dispatcher
 from llama_gateway.pool.model import Model
 from llama_gateway.scheduling.queue import ALL_SLOTS, PRIORITIES, SlotRequest
-from llama_gateway.tasks import Changes, now
+from llama_gateway.tasks import AwakeTimer, Changes, now
 
 _arrivals = count()
 
@@ -136,8 +136,7 @@ class Lease:
         self._error = error
         if not self.has_slot:
             self._withdraw()
-        if self._wait and not self._wait.expired():
-            self._wait.reschedule(0)
+        self._expire()
 
     def engine_failed(self) -> None:
         if self._request and not self.has_slot:
@@ -178,15 +177,23 @@ class Lease:
     async def _waiting(self, deadline: float | None) -> AsyncIterator[None]:
         if self._error:
             raise self._error
+        timer = AwakeTimer(deadline - now(), self._expire) if deadline else None
         try:
-            async with asyncio.timeout_at(deadline) as self._wait:
+            async with asyncio.timeout(None) as self._wait:
                 yield
         except TimeoutError:
             raise self._error or self._waited_too_long() from None
         finally:
             self._wait = None
+            if timer:
+                timer.cancel()
+                self._deadline = self._deadline and self._deadline + timer.seconds_asleep
         if self._error:
             raise self._error
+
+    def _expire(self) -> None:
+        if self._wait and not self._wait.expired():
+            self._wait.reschedule(0)
 
     def _waited_too_long(self) -> Unavailable:
         waited = "has waited as long as `limits.queue_wait` or its client allows"

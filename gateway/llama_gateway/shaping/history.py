@@ -13,6 +13,7 @@ from llama_gateway.errors import InvalidRequest
 from llama_gateway.shaping.draft import Draft
 from llama_gateway.shaping.messages import clean_message, parts_of, text_of
 
+MOST_MESSAGES = 20_000
 NEUTRAL_USER = {"role": "user", "content": "Continue."}
 NEUTRAL_ASSISTANT = {"role": "assistant", "content": "Understood."}
 _INSTRUCTIONS = ("system", "developer")
@@ -22,6 +23,9 @@ def repair_history(draft: Draft, traits: TemplateTraits) -> None:
     given = as_objects(draft.body.get("messages"), "messages")
     if not given:
         raise InvalidRequest("`messages` must hold at least one message.", param="messages")
+    if len(given) > MOST_MESSAGES:
+        problem = f"The request has {len(given):,} messages, and the limit is {MOST_MESSAGES:,}."
+        raise InvalidRequest(f"{problem} Send fewer.", param="messages", code="too_many_messages")
     repairs = draft.adjustments
     cleaned = [clean_message(m, index, repairs) for index, m in enumerate(given)]
     history = rewrite(cleaned, traits, repairs)

@@ -1,11 +1,13 @@
 """From the name in a request to a model, and perhaps a mode."""
 
+import re
 from dataclasses import dataclass, replace
 
 from llama_gateway.config.pasted import MODEL_NAME
 from llama_gateway.config.settings import Alias, Kind, Settings
 from llama_gateway.errors import InvalidRequest, NotFound
 
+_LONGEST_NAME = 1000
 _NO_ALIAS = Alias()
 _PASTED_ALIAS = Alias(model=MODEL_NAME)
 
@@ -29,6 +31,18 @@ def all_targets(settings: Settings) -> list[Target]:
 
 
 def find_target(name: str, settings: Settings) -> Target | None:
+    """Returns what a name stands for. As in Ollama, its case and its registry do not count."""
+    if target := _find_exactly(name, settings):
+        return target
+    plain = re.sub(r"^(registry\.ollama\.ai/)?library/", "", name[:_LONGEST_NAME].lower())
+    for known in (*settings.models, *settings.aliases):
+        if plain == known.lower() or plain.startswith(f"{known.lower()}:"):
+            target = _find_exactly(known + plain[len(known) :], settings)
+            return target and replace(target, name=name)
+    return None
+
+
+def _find_exactly(name: str, settings: Settings) -> Target | None:
     if name in settings.models:
         return Target(name, name)
     if alias := settings.aliases.get(name):
@@ -36,7 +50,7 @@ def find_target(name: str, settings: Settings) -> Target | None:
     model, _, mode = name.rpartition(":")
     is_own_mode = model in settings.models and mode in settings.models[model].modes
     if mode == "latest" and not is_own_mode:  # Ollama's clients add it.
-        target = None if model.endswith(":latest") else find_target(model, settings)
+        target = None if model.endswith(":latest") else _find_exactly(model, settings)
         return target and replace(target, name=name)
     if model not in settings.models:
         return None

@@ -53,8 +53,9 @@ def spell_out_spans(draft: Draft, context: int) -> None:
 
 
 def apply_template_kwargs(
-    draft: Draft, target: Target, model: ModelSettings, family: Family
+    draft: Draft, target: Target, model: ModelSettings, family: Family, efforts: frozenset[str]
 ) -> None:
+    """Sets the template's options. `efforts` are the levels that the template takes."""
     body = draft.body
     asked = as_object(body.get("chat_template_kwargs"), "chat_template_kwargs")
     effort = client_effort(body) if draft.thinking else None
@@ -63,7 +64,7 @@ def apply_template_kwargs(
         **({"tools": draft.shown_tools} if draft.shown_tools else {}),
         **_family_mode(draft, family).chat_template_kwargs,
         **model.chat_template_kwargs,
-        **({"reasoning_effort": effort} if effort in family.efforts else {}),
+        **({"reasoning_effort": effort} if effort in {*family.efforts, *efforts} else {}),
         **model.modes.get(draft.mode, _NO_MODE).chat_template_kwargs,
         **target.alias.chat_template_kwargs,
         **{key: value for key, value in asked.items() if value is not None},

@@ -11,6 +11,7 @@ from typing import Any
 import orjson
 
 from llama_gateway.dialects.wire import Json
+from llama_gateway.errors import InvalidRequest
 
 _TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 _BOUNDS = ("minLength", "maxLength", "minItems", "maxItems")
@@ -21,6 +22,8 @@ _SCHEMA_LISTS = (*_COMBINATIONS, "prefixItems")
 _ANY_VALUE = ("string", "number", "boolean", "array", "object", "null")
 _REMARKS = {"description", "title", "default", "examples", "$comment", "deprecated"}
 _DEEPEST_ROOT = 4
+# Agents' own tools need none of it, and an MCP server's union of actions some hundreds.
+MOST_EXPANSION, _BYTES_PER_PART = 20_000, 256
 # Anchored, with no shorthand classes, look-around, lazy matching or long repeats.
 _PLAIN_PATTERN = re.compile(
     r"\^(?:[\w :/@#,=~-]|\\[.*+?()\[\]{}|]|\[\^?[\w .:/@#+-]+\]|\((?!\?)|[.|)]"
@@ -29,13 +32,33 @@ _PLAIN_PATTERN = re.compile(
 )
 
 
-def relax(schema: Json) -> Json:
-    """A tool's parameters."""
-    return _relax(_as_plain_object(schema, schema), schema, is_root=True)
+class Expansion:
+    """Bounds the work of following `$ref`s, which can be exponential, for one request's tools."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > MOST_EXPANSION:
+            raise InvalidRequest(
+                f"The tools' schemas expand to more than the limit of {MOST_EXPANSION:,} parts. "
+                "Give each tool's parameters as a plain object, with fewer `$ref`s and branches "
+                "at its root.",
+                param="tools",
+                code="schema_too_large",
+            )
 
 
-def _as_plain_object(schema: Any, root: Json, depth: int = 0) -> Json:
-    """The engine reads only a root's own `properties`, and forces `{}` where there are none."""
+def relax(schema: Json, expansion: Expansion | None = None) -> Json:
+    """Returns a tool's parameters with only the rules that the engine can compile."""
+    plain = _as_plain_object(schema, schema, expansion or Expansion())
+    return _relax(plain, schema, is_root=True)
+
+
+def _as_plain_object(schema: Any, root: Json, expansion: Expansion, depth: int = 0) -> Json:
+    """Merges a root's branches, since the engine reads only a root's own `properties`."""
+    expansion.spend(bool(depth))
     if not isinstance(schema, dict) or depth > _DEEPEST_ROOT:
         return {}
     reference = schema.get("$ref")
@@ -45,34 +68,57 @@ def _as_plain_object(schema: Any, root: Json, depth: int = 0) -> Json:
     conditional = [schema[key] for key in ("then", "else") if key in schema]
     if not (groups or conditional or isinstance(reference, str)):
         return schema
+    expansion.spend(len(schema) + len(_members(schema)) + len(str(reference)) // _BYTES_PER_PART)
     groups |= {"$ref": [_target(reference, root)]} if isinstance(reference, str) else {}
-    properties = {name: [inner] for name, inner in _members(schema).items()}
-    required = _required(schema)
     groups["if"] = [{}, *conditional]
+    plain = {
+        key: [_as_plain_object(branch, root, expansion, depth + 1) for branch in branches]
+        for key, branches in groups.items()
+    }
+    every = [branch for branches in plain.values() for branch in branches]
+    expansion.spend(sum(len(_required(branch)) for branch in (schema, *every)))
+    dropped = (*_COMBINATIONS, "$ref", "if", "then", "else")
+    flat = {key: value for key, value in schema.items() if key not in dropped} | {"type": "object"}
+    flat["properties"] = _merged_members(schema, every, expansion)
+    flat["required"] = _merged_required(schema, plain)
+    if not depth and (choices := _choices_in_words(groups)):
+        flat["description"] = f"{schema.get('description', '')} (give {choices})".strip()
+    return flat
+
+
+def _merged_members(schema: Json, branches: list[Json], expansion: Expansion) -> Json:
+    """A property that the branches define differently may be any of those."""
+    own = _members(schema)
+    variants: dict[str, dict[bytes, Any]] = {}
+    for name, inner in (item for branch in branches for item in _members(branch).items()):
+        text = orjson.dumps(inner, option=orjson.OPT_SORT_KEYS)
+        expansion.spend(1 + len(text) // _BYTES_PER_PART)
+        if name not in own:
+            variants.setdefault(name, {}).setdefault(text, inner)
+    listed = {name: list(found.values()) for name, found in variants.items()}
+    return own | {name: one[0] if len(one) == 1 else {"anyOf": one} for name, one in listed.items()}
+
+
+def _merged_required(schema: Json, groups: dict[str, list[Json]]) -> list[str]:
+    """Of a choice, only what every branch requires is required."""
+    required = _required(schema)
     for key, branches in groups.items():
-        plain = [_as_plain_object(branch, root, depth + 1) for branch in branches]
-        for name, inner in (item for branch in plain for item in _members(branch).items()):
-            if name not in _members(schema) and inner not in properties.setdefault(name, []):
-                properties[name].append(inner)
-        needs = [_required(branch) for branch in plain]
-        is_choice = key in ("anyOf", "oneOf", "if")
-        required += [
-            n for need in needs for n in need if not is_choice or all(n in o for o in needs)
-        ]
-    choices = [
+        needs = list(map(_required, branches))
+        if needs and key in ("anyOf", "oneOf", "if"):
+            common = set(needs[0]).intersection(*needs)
+            needs = [[name for name in needs[0] if name in common]]
+        required += [name for need in needs for name in need]
+    return list(dict.fromkeys(required))
+
+
+def _choices_in_words(groups: dict[str, list[Any]]) -> str:
+    return "; ".join(
         " or ".join(
             ", ".join(_required(b)) or "nothing" for b in groups[key] if isinstance(b, dict)
         )
         for key in ("anyOf", "oneOf")
         if any(map(_required, groups.get(key, ())))
-    ]
-    dropped = (*_COMBINATIONS, "$ref", "if", "then", "else")
-    flat = {key: value for key, value in schema.items() if key not in dropped} | {"type": "object"}
-    flat["properties"] = {n: o[0] if len(o) == 1 else {"anyOf": o} for n, o in properties.items()}
-    flat["required"] = list(dict.fromkeys(required))
-    if choices:
-        flat["description"] = f"{schema.get('description', '')} (give {'; '.join(choices)})".strip()
-    return flat
+    )
 
 
 def _members(schema: Json) -> Json:
@@ -133,7 +179,7 @@ def _compiles(key: str, value: Any, root: Json) -> bool:
 def _is_regex(pattern: str) -> bool:
     try:
         return bool(re.compile(pattern))
-    except re.error:
+    except (re.error, OverflowError):
         return False
 
 

@@ -45,6 +45,8 @@ def shape(
     body = {key: value for key, value in dialect.read(request).items() if value is not None}
     if not isinstance(body.get("stream", False), bool):
         raise wrong("stream", "true or false")
+    if body.get("top_logprobs") == 0 and not body.get("logprobs"):
+        del body["top_logprobs"]  # It asks for nothing, and the engine would refuse it.
     draft = Draft(body)
     own_limit = take_limit(body)
     apply_limit(draft, own_limit, target.alias, model, context)
@@ -94,7 +96,7 @@ def _shape_chat(
     keep_format_for_the_answer(draft)
     decision = choose_mode(draft.body, target, model, own_limit)
     draft.mode, draft.thinking, draft.sources["thinking"] = decision
-    apply_template_kwargs(draft, target, model, profile.family)
+    apply_template_kwargs(draft, target, model, profile.family, profile.traits.efforts)
     prefill = draft.prefill
     if draft.thinking and prefill and prefill["content"] and not prefill.get("reasoning_content"):
         # The prompt is the same either way, but older builds refuse a prefill with thinking on.

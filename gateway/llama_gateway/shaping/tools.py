@@ -15,9 +15,10 @@ from llama_gateway.dialects.fields import (
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
 from llama_gateway.shaping.draft import Draft
-from llama_gateway.shaping.schemas import outline, relax
+from llama_gateway.shaping.schemas import Expansion, outline, relax
 from llama_gateway.shaping.shaped import Shaped
 
+MOST_TOOLS = 4096
 CALL_TAG = "<tool_call>"
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _CHOICES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
@@ -31,9 +32,12 @@ def repair_tools(draft: Draft, *, has_call_token: bool) -> None:
         given = [{"type": "function", "function": function} for function in functions]
         choice = body.pop("function_call", None)
         repairs["functions-as-tools"] = "The engine reads only `tools`."
-    tools = [
-        tool for i, entry in enumerate(given) if (tool := _tool(entry, f"tools[{i}]", repairs))
-    ]
+    if len(given) > MOST_TOOLS:
+        problem = f"The request has {len(given):,} tools, and the limit is {MOST_TOOLS:,}."
+        raise InvalidRequest(f"{problem} Offer fewer.", param="tools", code="too_many_tools")
+    expansion = Expansion()
+    repaired = (_tool(entry, f"tools[{n}]", repairs, expansion) for n, entry in enumerate(given))
+    tools = list(filter(None, repaired))
     _defer(draft, given, tools)
     if isinstance(choice, dict):
         draft.shown_tools = None
@@ -59,7 +63,7 @@ def forbid_calls(tools: list[Json], profile: Profile) -> Json:
 
 def _defer(draft: Draft, given: list[Json], tools: list[Json]) -> None:
     """A tool that joins later is described where it joins, so the prompt before that stays."""
-    deferred = [_source(tool).get("name") for tool in given if tool.get("defer_loading")]
+    deferred = {str(_source(tool).get("name")) for tool in given if _is_deferred(tool)}
     # With a search that only the API's own servers run, the model would never learn of them.
     is_unreachable = any(str(tool.get("type")).startswith("tool_search") for tool in given)
     shown = [tool for tool in tools if tool["function"]["name"] not in deferred]
@@ -67,6 +71,10 @@ def _defer(draft: Draft, given: list[Json], tools: list[Json]) -> None:
         draft.shown_tools = as_template_sees(shown)
         draft.adjustments["tool-deferred"] = "A tool is described where it was loaded."
     draft.definitions = {tool["function"]["name"]: tool for tool in tools}
+
+
+def _is_deferred(tool: Json) -> bool:
+    return bool(tool.get("defer_loading") or _source(tool).get("defer_loading"))
 
 
 def _source(tool: Json) -> Json:
@@ -78,7 +86,7 @@ def describe_references(draft: Draft) -> None:
     def described(part: object) -> object:
         if not isinstance(part, dict) or part.get("type") != "tool_reference":
             return part
-        name = str(part.get("tool_name"))
+        name = str(part.get("tool_name") or part.get("name"))
         definition = orjson.dumps(draft.definitions.get(name, name)).decode()
         return text_part(f"This function can now be called, like the others:\n{definition}")
 
@@ -108,7 +116,7 @@ def keep_format_for_the_answer(draft: Draft) -> None:
         draft.adjustments["format-for-answer"] = "The format binds an answer, and not a tool call."
 
 
-def _tool(tool: Json, param: str, repairs: dict[str, str]) -> Json | None:
+def _tool(tool: Json, param: str, repairs: dict[str, str], expansion: Expansion) -> Json | None:
     kind = tool.get("type") or "function"
     if kind == "custom":
         source = as_object(tool.get("custom", tool), f"{param}.custom") | {"parameters": _FREE_TEXT}
@@ -121,17 +129,15 @@ def _tool(tool: Json, param: str, repairs: dict[str, str]) -> Json | None:
     as_text(source.get("name"), f"{param}.function.name")
     as_text(source.get("description"), f"{param}.function.description", "")
     parameters = as_object(source.get("parameters"), f"{param}.function.parameters")
-    if (relaxed := relax(parameters)) != parameters:
+    if (relaxed := relax(parameters, expansion)) != parameters:
         repairs["tool-schema"] = "Rules that the engine's grammar cannot compile became hints."
     return function_tool(source, relaxed)
 
 
 def _chosen(tools: list[Json], choice: Json) -> tuple[list[Json], str]:
     allowed = as_object(choice.get("allowed_tools", choice), "tool_choice")
-    names = [
-        as_object(entry.get("function") or entry.get("custom") or entry, "tool_choice").get("name")
-        for entry in as_objects(allowed.get("tools", [choice]), "tool_choice")
-    ]
+    entries = as_objects(allowed.get("tools", [choice]), "tool_choice")
+    names = {str(_source(entry).get("name")) for entry in entries}
     if not (offered := [tool for tool in tools if tool["function"]["name"] in names]):
         raise InvalidRequest("`tool_choice` names no function in `tools`.", param="tool_choice")
     return offered, "auto" if allowed.get("mode") == "auto" else "required"

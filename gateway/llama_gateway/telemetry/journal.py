@@ -13,11 +13,13 @@ from datetime import time as clock
 from llama_gateway.config.settings import Settings
 from llama_gateway.dialects.wire import Json
 from llama_gateway.telemetry.journal_file import JournalFile, Query, is_refusal
+from llama_gateway.telemetry.journal_repair import is_damage
 
 _MOST_UNWRITTEN = 1000
 _GATHERING, _RETRY, _TIDYING = 0.2, 1, 60
 # Rows that earlier releases wrote lack these.
 _ADDED_FIELDS: Json = {"rescues": [], "failed_rescues": [], "repeated_call": None}
+_LONGEST_REPAIR = 5
 _TROUBLE = (sqlite3.Error, OSError, ValueError)
 log = logging.getLogger(__name__)
 
@@ -26,7 +28,11 @@ class Journal:
     """`add` and `keep_sketch` are for the event loop. Reading blocks."""
 
     def __init__(self, settings: Callable[[], Settings]) -> None:
-        self.problem: str | None = None
+        self._write_problem: str | None = None
+        self._damage_report: str | None = None
+        self._is_sound = threading.Event()
+        """Cleared by a reader that meets damage, until the writer's thread has repaired that."""
+        self._is_sound.set()
         self._settings = settings
         self._file = JournalFile(settings().state_dir / "journal.sqlite3")
         self._lock = threading.Lock()
@@ -38,6 +44,11 @@ class Journal:
         self._day, self._totals = date.min, Counter[str]()
         self._due, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, args=[time.time()], daemon=True)
+
+    @property
+    def problem(self) -> str | None:
+        """Says what is wrong with the file, or what damage was found since the start."""
+        return self._write_problem or self._damage_report
 
     def start(self) -> None:
         self._thread.start()
@@ -72,8 +83,7 @@ class Journal:
     def read(self, query: Query) -> list[Json]:
         with self._lock:  # First, since a row leaves here only once it is in the file.
             rows = [row for rows in self._unwritten for row in rows if query.takes(row)]
-        with suppress(*_TROUBLE):
-            rows += self._file.read(query)
+        rows += self._read_file(lambda: self._file.read(query))
         oldest = time.time() - self._settings().limits.journal_age
         distinct = {(row["id"], row["ended"]): row for row in rows if row["ended"] >= oldest}
         order = "duration" if query.slowest_first else "ended"
@@ -91,6 +101,19 @@ class Journal:
                 yield row
         yield from (row for row in unwritten.values() if row["ended"] >= moment)
 
+    def _read_file(self, read: Callable[[], list[Json]]) -> list[Json]:
+        """Returns what the file gives. If it is damaged, it is repaired and asked once more."""
+        for _ in range(2):
+            self._is_sound.wait(_LONGEST_REPAIR)
+            try:
+                return read()
+            except _TROUBLE as error:
+                if not is_damage(error) or not self._thread.is_alive():
+                    break
+                self._is_sound.clear()
+                self._due.set()
+        return []
+
     def _count(self, row: Json) -> None:
         with self._lock:
             if self._day != _today():
@@ -100,6 +123,11 @@ class Journal:
             self._totals["seconds_saved"] += row["seconds_saved"]
 
     def _run(self, started: float) -> None:
+        try:
+            self._file.check()
+        except _TROUBLE as error:
+            if is_damage(error):
+                self._repair()
         with suppress(*_TROUBLE, KeyError):
             for row in self._file.rows_since(datetime.combine(_today(), clock.min).timestamp()):
                 if row["ended"] < started:
@@ -107,11 +135,13 @@ class Journal:
         while True:
             is_last = self._closing.is_set()
             self._due.clear()
+            if not self._is_sound.is_set():
+                self._repair()
             self._write()
             if is_last:
                 return self._file.close()
-            self._due.wait(_RETRY if self.problem else _TIDYING)
-            self._closing.wait(_RETRY if self.problem else _GATHERING)
+            self._due.wait(_RETRY if self._write_problem else _TIDYING)
+            self._closing.wait(_RETRY if self._write_problem else _GATHERING)
 
     def _write(self) -> None:
         with self._lock:
@@ -121,7 +151,7 @@ class Journal:
         except _TROUBLE as error:
             self._complain(error)
             return
-        self.problem, done = None, set(map(id, rows))
+        self._write_problem, done = None, set(map(id, rows))
         with self._lock:
             for unwritten in self._unwritten:
                 while unwritten and id(unwritten[0]) in done:
@@ -131,14 +161,25 @@ class Journal:
             }
 
     def _complain(self, error: Exception) -> None:
+        if is_damage(error):
+            self._repair()
+            self._due.set()
+            return
         problem = f"{self._file.path} cannot be written: {error}."
-        if type(error) is sqlite3.DatabaseError:
-            with suppress(OSError):
-                self._file.set_aside()
-                problem = f"{self._file.path} is damaged. It was set aside as journal.damaged."
-        if problem != self.problem:
+        if problem != self._write_problem:
             log.warning("%s Requests are not affected.", problem)
-        self.problem = problem
+        self._write_problem = problem
+
+    def _repair(self) -> None:
+        self._is_sound.clear()
+        try:
+            kept = max(self._file.replace_damaged(), 0)
+            outcome = f"It was set aside as journal.damaged, and {kept:,} requests were kept."
+        except _TROUBLE as error:
+            outcome = f"It cannot be replaced ({error}), so delete it."
+        self._damage_report = f"{self._file.path} is damaged. {outcome}"
+        log.warning("%s Requests are not affected.", self._damage_report)
+        self._is_sound.set()
 
 
 def _today() -> date:

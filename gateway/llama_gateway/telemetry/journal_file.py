@@ -3,13 +3,15 @@
 import os
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import orjson
 
 from llama_gateway.dialects.wire import Json
+from llama_gateway.state import once_released
+from llama_gateway.telemetry.journal_repair import readable_rows
 from llama_gateway.telemetry.records import CLIENT_LEFT
 
 _VERSION = 1
@@ -108,11 +110,25 @@ class JournalFile:
             self._writer.close()
         self._writer = None
 
-    def set_aside(self) -> None:
+    def check(self) -> None:
+        """Raises if any page of the file is damaged."""
+        with self._reader() as db:
+            if (verdict := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(verdict)
+
+    def replace_damaged(self) -> int:
+        """Sets the file aside, and fills a new one from it. Returns the requests that were kept."""
         self.close()
-        self.path.replace(self.path.with_suffix(".damaged"))
-        for suffix in ("-wal", "-shm"):
-            Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+        aside = self.path.with_suffix(".damaged")
+        once_released(lambda: self.path.replace(aside), seconds=2)
+        Path(f"{self.path}-shm").unlink(missing_ok=True)
+        with suppress(FileNotFoundError):  # It holds the newest rows.
+            Path(f"{self.path}-wal").replace(f"{aside}-wal")
+        with self._open_writer() as db:
+            sketches = readable_rows(aside, "conversations")
+            db.executemany("INSERT OR IGNORE INTO conversations VALUES (?,?,?)", sketches)
+            insert = "INSERT OR IGNORE INTO requests VALUES (?,?,?,?,?,?,?,?,?,?,?)"
+            return db.executemany(insert, readable_rows(aside, "requests")).rowcount
 
     def _open_writer(self) -> sqlite3.Connection:
         if self._writer and self.path.exists():

@@ -7,9 +7,13 @@ from datetime import UTC, datetime
 import orjson
 
 from llama_gateway.telemetry.records import RequestRecord
+from llama_gateway.terminal import printable
 
 
 class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno <= logging.INFO else f"{record.levelname} "
         return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {level}{record.message}"

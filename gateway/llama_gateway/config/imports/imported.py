@@ -7,10 +7,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from llama_gateway.config.flags import find, parse_command, words_of
-from llama_gateway.config.pasted import MODEL_NAME, parse_pasted
+from llama_gateway.config.flags import Flag, find, flatten, parse_command, words_of
+from llama_gateway.config.keyed_flags import REFUSED, refuses_projector
+from llama_gateway.config.pasted import GATEWAYS_OWN, MODEL_NAME, parse_pasted
 from llama_gateway.config.settings import ModelSettings
 from llama_gateway.errors import ConfigError
+
+_BY_URL = {
+    "--model-url": "--model",
+    "-mu": "--model",
+    "--mmproj-url": "--mmproj",
+    "-mmu": "--mmproj",
+}
 
 
 @dataclass
@@ -19,6 +27,8 @@ class Imported:
     aliases: dict[str, dict[str, Any]] = field(default_factory=dict)
     top: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    may_have_projector: list[str] = field(default_factory=list)
+    """The models that came by `-hf`, with which the engine also fetches a projector."""
 
     def leave_out(self, what: str, why: str = "the gateway has no such setting") -> None:
         end = "" if why.endswith((".", "?")) else "."
@@ -27,9 +37,11 @@ class Imported:
     def add_command(
         self, name: str, words: Sequence[str], folder: Path, keys: Mapping[str, Any]
     ) -> bool:
-        """A model, from llama-server's flags. Gives whether it could be carried over."""
+        """Adds a model from llama-server's flags. Returns whether it could be carried over."""
         try:
-            flags = parse_command(words_of(list(words)))[0]
+            flags, variables = parse_command(words_of(list(words)))
+            flags = [kept for flag in flags if (kept := self._carried(name, flag))]
+            words = [*(f"{key}={value}" for key, value in variables.items()), *flatten(flags)]
             file = find(flags, "--model")
             # Its paths started from wherever the other program was run.
             is_from_here = file and not (folder / file.value).exists() and Path(file.value).exists()
@@ -44,6 +56,8 @@ class Imported:
             self.leave_out(name, str(error).removeprefix("Pasted flags: ").partition("\n")[0])
             return False
         self.models[name] = model
+        if find(flags, "--hf-repo") and "mmproj" not in model and not refuses_projector(flags):
+            self.may_have_projector.append(name)
         for alias in pasted.keys.get("aliases", ()):
             self.add_alias(alias, name)
         self.add_keys(pasted.keys.get("api_keys", ()))
@@ -52,6 +66,15 @@ class Imported:
         if find(flags, "--host", "--port"):
             self.notes.append("--host and --port were left out: engines are private. See `listen`.")
         return True
+
+    def _carried(self, name: str, flag: Flag) -> Flag | None:
+        """Returns a flag as the gateway takes it. One that it refuses must not cost the model."""
+        if flag.name in _BY_URL and flag.value.startswith("https://huggingface.co/"):
+            return Flag(_BY_URL[flag.name], flag.values)
+        if flag.name in REFUSED and flag.name not in GATEWAYS_OWN:
+            self.leave_out(f"{name}: {flag.spelling}", f"it {REFUSED[flag.name].split('. ')[0]}")
+            return None
+        return flag
 
     def add_alias(self, alias: str, model: str, values: Mapping[str, Any] | None = None) -> None:
         if self.aliases.get(alias, {"model": model})["model"] != model:
@@ -73,4 +96,4 @@ class Imported:
             del self.aliases[name]
         several = {"max_loaded": "auto"} if len(self.models) > 1 else {}
         aliases = {"aliases": self.aliases} if self.aliases else {}
-        return {**self.top, **several, "models": self.models, **aliases}
+        return {**several, **self.top, "models": self.models, **aliases}

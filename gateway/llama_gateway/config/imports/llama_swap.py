@@ -1,4 +1,4 @@
-"""A llama-swap config."""
+"""Turns a llama-swap config into models, aliases and keys."""
 
 import os
 import re
@@ -11,13 +11,13 @@ from pydantic import ValidationError
 from llama_gateway.config.document import Document
 from llama_gateway.config.flags import split_words
 from llama_gateway.config.imports.imported import Imported
+from llama_gateway.config.imports.wrappers import find_server
 from llama_gateway.config.settings import Alias
 from llama_gateway.config.values import resolve_path
 
 _MACRO = re.compile(r"\$\{([\w.-]+)\}")
 _DEEPEST_MACRO, _LONGEST_TEXT = 20, 100_000
-_PROGRAM = re.compile(r"(?i).*llama[-_]server.*|llama(\.exe)?")
-_CARRIED = ("models", "macros", "groups", "hooks", "apiKeys", "globalTTL")
+_CARRIED = ("models", "macros", "groups", "routing", "hooks", "apiKeys", "globalTTL")
 _CARRIED_OF_MODEL = ("cmd", "macros", "env", "ttl", "aliases", "filters")
 
 
@@ -33,7 +33,8 @@ def read_llama_swap(path: Path) -> Imported:
             imported.add_keys([_expand(key, _mapping(config.get("macros")))])
         except ValueError as error:
             imported.leave_out(f"apiKeys: key {index}", str(error))
-    _add_groups(imported, _mapping(config.get("groups")))
+    routed = _routed_groups(imported, _mapping(config.get("routing")))
+    _add_groups(imported, _mapping(config.get("groups")) | routed)
     _add_hooks(imported, _mapping(config.get("hooks")))
     for key in config:
         if key not in _CARRIED:
@@ -72,14 +73,17 @@ def _add_model(
 ) -> None:
     macros = _mapping(config.get("macros")) | _mapping(entry.get("macros"))
     macros |= {"PORT": 8080, "MODEL_ID": name}
-    words = split_words(_expand(entry.get("cmd") or "", macros))
-    words = words[1:] if words[:1] == ["env"] else words
-    variables = [_expand(item, macros) for item in _items(entry.get("env"))]
-    while words and re.match(r"\w+=", words[0]):
-        variables.append(words.pop(0))
-    program = words.pop(0) if words else "nothing"
-    if not _PROGRAM.fullmatch(base := PureWindowsPath(program).name):
-        raise ValueError(f"it runs {base}, and the gateway runs only llama-server itself")
+    given = split_words(_expand(entry.get("cmd") or "", macros))
+    if not (found := find_server(given, folder)):
+        other = PureWindowsPath(given[0]).name if given else "nothing"
+        raise ValueError(f"it runs {other}, and the gateway runs only llama-server itself")
+    if found.wrappers:
+        remedy = "if it matters, set `env`, or point `engine` at a script that does the same"
+        imported.leave_out(f"{name}: {', '.join(dict.fromkeys(found.wrappers))}", remedy)
+    variables = [*(_expand(item, macros) for item in _items(entry.get("env"))), *found.variables]
+    program, words = found.program, found.words
+    base = PureWindowsPath(program).name
+    folder = resolve_path(found.folder, folder) if found.folder else folder
     keys: dict[str, Any] = {}
     if base != program or not re.fullmatch(r"(?i)llama(-server)?(\.exe)?", base):
         if (engine := resolve_path(program, folder)).is_file():
@@ -125,15 +129,35 @@ def _suits_an_alias(key: str, value: object) -> bool:
 
 
 def _add_groups(imported: Imported, groups: dict[str, Any]) -> None:
-    for name, group in groups.items():
-        members = [str(member) for member in _items(_mapping(group).get("members"))]
-        if _mapping(group).get("persistent"):
-            for member in imported.models.keys() & members:
-                imported.models[member]["pinned"] = True
-            imported.notes.append(f"The persistent group {name} became `pinned` on its members.")
-        else:
+    for name, given in groups.items():
+        group = _mapping(given)
+        named = map(str, _items(group.get("members")))
+        members = {imported.aliases.get(one, {}).get("model", one) for one in named}
+        members &= imported.models.keys()
+        if not group.get("persistent"):
             why = "with `max_loaded: auto`, models stay loaded together wherever they fit"
             imported.leave_out(f"The group {name}", why)
+        elif len(members) > 1 and group.get("swap", True):
+            imported.top["max_loaded"] = 1
+            imported.notes.append(
+                f"The group {name} runs one member at a time, so that became `max_loaded: 1`. Its "
+                "`persistent` was left out: any other chat model takes a member's place."
+            )
+        else:
+            for member in members:
+                imported.models[member]["pinned"] = True
+            imported.notes.append(f"The persistent group {name} became `pinned` on its members.")
+
+
+def _routed_groups(imported: Imported, routing: dict[str, Any]) -> dict[str, Any]:
+    """Returns the groups that newer configs keep under `routing`, and notes what else is there."""
+    router = _mapping(routing.get("router"))
+    settings = _mapping(router.get("settings"))
+    for key in routing.keys() - {"router"}:
+        imported.leave_out(f"routing.{key}")
+    for key in settings.keys() - {"groups"}:
+        imported.leave_out(f"routing.router.settings.{key}")
+    return _mapping(settings.get("groups")) if router.get("use") != "matrix" else {}
 
 
 def _add_hooks(imported: Imported, hooks: dict[str, Any]) -> None:

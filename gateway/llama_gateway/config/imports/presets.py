@@ -1,20 +1,20 @@
-"""A file of llama-server's --models-preset."""
+"""Turns the sections of a --models-preset file into models, as llama-server's router would."""
 
-import configparser
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from llama_gateway.config.document import read_text
 from llama_gateway.config.engine_variables import absorb_variables
 from llama_gateway.config.flags import Flag, canonical, find, flatten
 from llama_gateway.config.imports.imported import Imported
-from llama_gateway.config.values import is_off
-from llama_gateway.errors import ConfigError
+from llama_gateway.config.imports.preset_file import HEADLESS, SHARED, read_sections, routers_name
 
-_SHARED, _HEADLESS = "*", "default"
 _FOR_THE_ROUTER = ("load-on-startup", "stop-timeout", "dedup-cache-models", "tags")
+_TRUE, _FALSE = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
+# The engine keeps the quotes around a value. In any other than these, it would fail on them.
+_FREE_TEXT = re.compile(r"message|prompt$|grammar$|template$")
+_SPELLINGS = re.compile(r"(?:--?[A-Za-z][\w.-]*, )*--?[A-Za-z][\w.-]*")
 
 
 class FlagSpec(Protocol):
@@ -24,24 +24,33 @@ class FlagSpec(Protocol):
     def help(self) -> str: ...
 
 
+class _Option(NamedTuple):
+    """One option of the engine, with the spellings that turn it on and those that turn it off."""
+
+    positive: tuple[str, ...]
+    negative: tuple[str, ...]
+    takes_value: bool
+
+
 def read_presets(path: Path, known: Mapping[str, FlagSpec]) -> Imported:
-    """`known` are the engine's flags, which tell a switch from a value."""
-    sections, imported = _sections(path), Imported()
-    shared = sections.pop(_SHARED, {})
-    sections[_HEADLESS].pop("version", None)
+    """Returns the file's models. `known` are the engine's flags, as its help lists them."""
+    sections, imported = read_sections(path), Imported()
+    shared = sections.pop(SHARED, {})
     startup = []
     for name, own in sections.items():
-        if name == _HEADLESS and not own:
+        if name == HEADLESS and not own:
             continue
-        given, variables = _flags_of([*shared.items(), *own.items()], known)
-        if not find(given, "--model", "--hf-repo"):
+        # The engine reads a section's keys in sorted order, so of two spellings the later wins.
+        given, variables = _flags_of([*sorted(shared.items()), *sorted(own.items())], known)
+        if not find(given, "--model", "--hf-repo", "--model-url", "-mu"):
             given += _implied_model(name, path.parent)
         words = [*(f"{key}={value}" for key, value in variables.items()), *flatten(given)]
         if not imported.add_command(name, words, path.parent, {}):
             continue
+        imported.add_alias(routers_name(name), name)
         for key, value in (shared | own).items():
             if key == "load-on-startup":
-                startup += [] if _is_false(value) else [name]
+                startup += [name] if value in _TRUE else []
             elif key in _FOR_THE_ROUTER:
                 imported.leave_out(f"{name}: {key}")
     if startup:
@@ -54,77 +63,53 @@ def read_presets(path: Path, known: Mapping[str, FlagSpec]) -> Imported:
 def _flags_of(
     pairs: list[tuple[str, str]], known: Mapping[str, FlagSpec]
 ) -> tuple[list[Flag], dict[str, str]]:
-    """Also the variables that stand for no known flag."""
+    """Returns one flag for each option that is set, and the variables that stand for none."""
     flags: dict[str, Flag | None] = {}
     variables = {}
     for key, value in pairs:
         if key in _FOR_THE_ROUTER:
             continue
         if spelling := _spelling(key, known):
-            flags[_meaning(spelling, known)] = _flag(spelling, value, known)
+            option = _option(spelling, value, known)
+            flags[canonical(option.positive[0])] = _flag(spelling, value, option)
         else:
             variables[key] = value
     return [flag for flag in flags.values() if flag], variables
 
 
-def _sections(path: Path) -> dict[str, dict[str, str]]:
-    parser = configparser.ConfigParser(
-        delimiters=("=",),
-        inline_comment_prefixes=(";", "#"),
-        strict=False,
-        interpolation=None,
-        default_section="",
-    )
-    parser.optionxform = _key  # type: ignore[assignment,method-assign]
-    lines = [line.strip() for line in read_text(path)[0].rstrip("\x1a").splitlines()]
-    try:
-        parser.read_file([f"[{_HEADLESS}]", *lines])
-    except configparser.ParsingError as error:
-        line = error.errors[0][0] - 1
-        raise ConfigError(f"{path}:{line}: expected `key = value` or `[name]`") from None
-    return {
-        name.strip(): {
-            key: re.sub(r'^"(.*)"$', r"\1", value) for key, value in parser[name].items()
-        }
-        for name in parser.sections()
-    }
-
-
-def _key(text: str) -> str:
-    """Case matters in a variable, and in the CPU masks' flags: `C` is not `c`."""
-    return text if "_" in text or re.fullmatch(r"-?C[rbd]*", text) else text.lower()
-
-
 def _spelling(key: str, known: Mapping[str, FlagSpec]) -> str | None:
     if not re.fullmatch(r"[A-Z]+(_[A-Z0-9]+)+", key):
-        key = key.lstrip("-")
         return f"-{key}" if f"-{key}" in known or canonical(f"-{key}") != f"-{key}" else f"--{key}"
-    stated = (s for s, spec in known.items() if f"(env: {key})" in spec.help and "-no-" not in s)
-    implied = (flag.spelling for flag in absorb_variables([], {key: "1"})[0])
-    return max(stated, key=len, default=None) or next(implied, None)
+    stated = (s for s, spec in known.items() if f"(env: {key})" in spec.help)
+    if spelling := next(stated, None):
+        return _option(spelling, "", known).positive[-1]
+    return next((flag.spelling for flag in absorb_variables([], {key: "1"})[0]), None)
 
 
-def _meaning(spelling: str, known: Mapping[str, FlagSpec]) -> str:
-    """The same for all spellings of an option, so that a model's own beats the shared one."""
-    name = canonical(spelling)
-    spec = known.get(spelling) or known.get(name)
-    return spec.help if spec else name.replace("--no-", "--")
-
-
-def _is_false(value: str) -> bool:
-    return is_off(value) or value.lower() in ("0", "disabled")
-
-
-def _flag(spelling: str, value: str, known: Mapping[str, FlagSpec]) -> Flag | None:
+def _option(spelling: str, value: str, known: Mapping[str, FlagSpec]) -> _Option:
     spec = known.get(spelling) or known.get(canonical(spelling))
-    if spec.takes_value if spec else value.lower() not in ("true", "false", "on", "off"):
-        return Flag.of(spelling, value)
-    if not _is_false(value):
-        return Flag(spelling)
-    name = canonical(spelling)
-    opposite = f"--{name[5:]}" if name.startswith("--no-") else f"--no-{name.lstrip('-')}"
-    # Newer builds spell this one otherwise, which the launch plan sees to.
-    return Flag(opposite) if opposite in known or opposite == "--no-mmap" else None
+    if not (spec and (listed := _SPELLINGS.match(spec.help))):
+        # Newer builds lack --mmap and its like, which the launch plan translates.
+        name = canonical(spelling).replace("--no-", "--")
+        is_switch = value.lower() in ("true", "false", "on", "off") or name in ("--mmap", "--mlock")
+        negative = (f"--no-{name[2:]}",) if name == "--mmap" or "-no-" in spelling else ()
+        return _Option((name,), negative, takes_value=not is_switch)
+    spellings = listed[0].split(", ")
+    first = next((n for n, one in enumerate(spellings) if one.startswith("--no-")), 0)
+    while first and not spellings[first - 1].startswith("--"):
+        first -= 1  # The short spellings before it are its own.
+    first = first or len(spellings)
+    return _Option(tuple(spellings[:first]), tuple(spellings[first:]), spec.takes_value)
+
+
+def _flag(spelling: str, value: str, option: _Option) -> Flag | None:
+    if option.takes_value:
+        is_text = _FREE_TEXT.search(spelling)
+        return Flag.of(spelling, value if is_text else re.sub(r'^"(.*)"$', r"\1", value))
+    is_negated = spelling in option.negative or canonical(spelling) in option.negative
+    if value in _TRUE if is_negated else value in _FALSE:
+        return Flag(option.negative[-1]) if option.negative else None
+    return Flag(option.positive[-1] if is_negated else spelling)
 
 
 def _implied_model(name: str, folder: Path) -> list[Flag]:
