@@ -96,6 +96,7 @@ def every_route():
     ]
 
 
+@pytest.mark.filterwarnings("ignore:Duplicate Operation ID")
 def test_no_route_shows_another_keys_text_or_lets_a_user_unload(serve):
     keys = {"api_keys": ["one", "two"], "admin_keys": ["unused"]}
     gateway = serve(ollama_listen="127.0.0.1:0", **keys)

@@ -96,7 +96,7 @@ def test_presets(tmp_path, start):
         "small": 2048,
     }
     args = " ".join(map(str, settings.models["my/chat"].args))
-    assert args == "--threads 1 --no-mmap --cache-ram 0 --jinja -fa on"
+    assert args == "--no-mmap --threads 1 --cache-ram 0 -fa on --jinja"
     assert all(lost in said for lost in ("--made-up 3", "stop-timeout", "nothing was left out"))
     assert serving(start).say(model="small") == GREETING
 
@@ -150,6 +150,7 @@ def test_models_are_managed_while_it_runs(tmp_path, start):
     for where, state in (([], None), (["--url", gateway.url], "ready")):
         row = json.loads(run("models", "list", "--json", *where).stdout)["models"][1]
         assert (row["name"], row["state"], row["path"]) == ("b", state, str(tmp_path / "b.gguf"))
+        assert not row["default"]
         assert row["size"] == Path(row["path"]).stat().st_size
     assert run("models", "remove", "b", "--delete", answer="n\n").returncode == 1
     assert (tmp_path / "b.gguf").exists()

@@ -26,27 +26,12 @@ from tests.support.running import GREETING, BareEngine, run_command
 from tests.support.web import Hub
 
 ENGINE = binary(resources.UNDER_TEST)
-SWITCHES = [
-    "cb",
-    "cont-batching",
-    "nocb",
-    "no-cont-batching",
-    "LLAMA_ARG_CONT_BATCHING",
-    "jinja",
-    "no-jinja",
-    "kvo",
-    "nkvo",
-    "no-kv-offload",
-    "warmup",
-    "no-warmup",
-    "swa-full",
-    "no-host",
-    "no-mmproj",
-    "mmproj-auto",
-    "cpu-moe",
-]
+SWITCHES = """cb cont-batching nocb no-cont-batching LLAMA_ARG_CONT_BATCHING jinja no-jinja kvo nkvo
+no-kv-offload warmup no-warmup swa-full no-host no-mmproj mmproj-auto cpu-moe"""
 VALUES = {
-    **dict.fromkeys(SWITCHES, ("true", "false", "on", "off", "1", "0", "enabled", "no", "")),
+    **dict.fromkeys(
+        SWITCHES.split(), ("true", "false", "on", "off", "1", "0", "enabled", "no", "")
+    ),
     **dict.fromkeys(("c", "ctx-size", "LLAMA_ARG_CTX_SIZE"), ("2048", "4096")),
     **dict.fromkeys(("temp", "temperature", "top-p"), ("0.6", "0.9")),
     **dict.fromkeys(("t", "threads", "spec-draft-n-max", "version"), ("1", "2")),
@@ -70,6 +55,8 @@ def effective(model):
     """A model's keys, with each flag under its entry in the help, and a switch as on or off."""
     flags = {}
     for flag in parse_command(model["args"])[0]:
+        if flag.name == "--log-colors":
+            continue  # The router adds it.
         is_off = flag.spelling.startswith(("--no-", "-no", "-nkvo"))
         flags[ENGINE.flags[flag.spelling].help] = flag.values or is_off
     return model | {"args": flags}
@@ -107,8 +94,8 @@ def test_every_flag_of_the_help_survives_or_is_named(tmp_path, way):
     lost, file = [], tmp_path / "given"
     for spelling in ENGINE.flags:
         value, (flag,) = value_for(spelling), parse_command([spelling])[0]
-        if flag.name in ("--model", "--hf-repo", "--hf-file", "--api-key-file"):
-            continue  # These name the model, or a file that must be there.
+        if flag.name in ("--model", "--hf-repo", "--hf-file", "--api-key-file", "--version"):
+            continue  # These name the model or a file that must be there, or are no setting.
         words = ["-m", "/m.gguf", spelling, *filter(None, [value])]
         if way == "pasted":
             (imported := Imported()).add_command("m", words, tmp_path, {})
@@ -152,7 +139,7 @@ def test_flag_that_bounds_the_context_is_honoured():
                 "llama-server",
                 "-e",
                 "X=1",
-                "example/llama.cpp:server-cuda",
+                "a/llama.cpp:server",
                 "-m",
                 "/m.gguf",
             ],

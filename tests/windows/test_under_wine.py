@@ -115,16 +115,16 @@ def test_a_day_on_windows(machine):
 
 
 def test_port_survives_resets_and_a_listed_program_pauses(machine):
-    machine.configure(yield_to=["notepad"])
+    machine.configure(yield_to=["cyberpunk*"])
     with WindowsGateway(machine) as gateway:
         for _ in range(200):
             with socket.create_connection(("127.0.0.1", httpx.URL(gateway.url).port)) as client:
                 client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         assert gateway.say() == GREETING
-        shutil.copy(wine.PYTHON, game := wine.PYTHON.with_name("Notepad.exe"))
+        shutil.copy(wine.PYTHON, game := wine.PYTHON.with_name("Cyberpunk2077.exe"))
         with subprocess.Popen(["wine", game, "-c", "input()"], env=machine.env, **PIPES):
             gateway.await_status(state="stopped")
-            assert gateway.http.get("/admin/status").json()["pause"]["by"] == "Notepad.exe"
+            assert gateway.http.get("/admin/status").json()["pause"]["by"] == "Cyberpunk2077.exe"
         assert "Traceback" not in gateway.log
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from llama_gateway.config.values import DAY
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
+from llama_gateway.telemetry.explanation import explain
 from llama_gateway.telemetry.journal import Journal
 from llama_gateway.telemetry.journal_file import FILTERS, Query
 from llama_gateway.telemetry.usage import accounts
@@ -27,8 +28,11 @@ async def page_of_requests(journal: Journal, asked: Mapping[str, str]) -> Json:
         before=_number(asked, "before", math.inf, math.inf),
         limit=max(int(_number(asked, "limit", Query.limit, _LARGEST_PAGE)), 1),
         slowest_first=asked.get("order") == "slowest",
+        needs_model=asked.get("has_model") == "true",
     )
     rows = await in_thread(lambda: journal.read(query))
+    if asked.get("why") == "true":
+        rows = [row | {"why": explain(row)} for row in rows]
     has_more = len(rows) == query.limit and not query.slowest_first
     return {"requests": rows, "next": rows[-1]["ended"] if has_more else None}
 

@@ -164,7 +164,11 @@ def _admin(pool: Pool, monitor: Monitor, updater: Updater) -> APIRouter:
 
     @router.get("/cache")
     async def cache() -> Response:
-        return JSONResponse(await in_thread(pool.cache.disk.describe))
+        described = await in_thread(pool.cache.disk.describe)
+        warm = [
+            one for name in pool.settings.models for one in pool.models[name].cache.conversations()
+        ]
+        return JSONResponse(described | {"conversations": sorted(warm, key=lambda c: -c["used"])})
 
     @router.post("/cache/clear")
     async def clear_cache() -> Response:

@@ -10,7 +10,7 @@ from llama_gateway.cache.files import StoredState
 from llama_gateway.cache.placement import AskEngine, Erase, Holdings, Load, Park, Run, Save, Step
 from llama_gateway.cache.prefixes import Prompt
 from llama_gateway.cache.reading import Outcome, Reading
-from llama_gateway.cache.states import START, LiveState, Match, State, best, match, matches
+from llama_gateway.cache.states import START, Label, LiveState, Match, State, best, match, matches
 from llama_gateway.cache.stops import Stop, choose_prefixes, find_stops
 from llama_gateway.config.flags import number_of
 from llama_gateway.dialects.base import Form
@@ -125,6 +125,11 @@ class SlotClaim:
             )
             await self._cache.saver.save(beginning)
             slots.held[slot] = None
+
+    @property
+    def label(self) -> Label:
+        """The label of the states that this request leaves."""
+        return self._reading.label
 
     async def leave(self, outcome: Outcome) -> None:
         """Gives the slot back, with what the request has left in it."""

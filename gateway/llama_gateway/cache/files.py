@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from llama_gateway.cache import checkpoints
 from llama_gateway.cache.prefixes import Outline, Point
-from llama_gateway.cache.states import State
+from llama_gateway.cache.states import Label, State
 from llama_gateway.engine import slot_file
 from llama_gateway.state import change_time_ns, write_atomically
 
@@ -35,6 +35,7 @@ class _Record(BaseModel, frozen=True):
     read_speed: float
     checksum: int
     stamp: Stamp | None
+    label: Label = Field(default_factory=Label)
 
 
 @dataclass(eq=False, kw_only=True)

@@ -8,7 +8,7 @@ import orjson
 from llama_gateway.cache import checkpoints, retention
 from llama_gateway.cache.engine_cache import EngineCache
 from llama_gateway.cache.prefixes import Point, Prompt
-from llama_gateway.cache.states import START, LiveState, Match, State, matches
+from llama_gateway.cache.states import START, Label, LiveState, Match, State, matches
 from llama_gateway.config.flags import number_of
 from llama_gateway.dialects.base import Form
 from llama_gateway.dialects.wire import Json
@@ -35,6 +35,7 @@ class Reading:
     """One request's prompt, and the state from which the engine is expected to read it on."""
 
     def __init__(self, cache: EngineCache, shaped: Shaped) -> None:
+        self.label = Label()
         self.prompt = cache.slots.prompt_of(shaped)
         if cache.slots.recent:
             self.prompt.take_marks_from(cache.slots.recent[-1].outline)
@@ -64,6 +65,7 @@ class Reading:
             used=time.time(),
             is_continued=self._shaped.turns > 1,
             clearing=self._clearing,
+            label=self.label,
         )
 
     def state_left(self, outcome: Outcome, *, has_own_slot: bool) -> LiveState | None:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from llama_gateway.cache.prefixes import Outline, Point, Prompt
@@ -12,6 +12,14 @@ from llama_gateway.shaping.shaped import Shaped
 # A lookup examines this many of the states that share most with a prompt.
 _NEAREST = 16
 START = Point(0, 0)
+
+
+@dataclass
+class Label:
+    """Whose state it is. All copies share one, since the conversation is known only afterwards."""
+
+    client: str | None = None
+    conversation: str | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -30,6 +38,7 @@ class State:
     is_beginning: bool = False
     """It ends where conversations part, so none of them replaces it."""
     is_paused: bool = False
+    label: Label = field(default_factory=Label)
     is_left_behind: bool = False
     """Its conversation has gone on from an earlier place, after an edit or a retry. Not stored."""
     reply_ending: bytes = b""
@@ -42,7 +51,7 @@ class State:
 
     def facts(self) -> dict[str, Any]:
         """Returns the fields that a state keeps wherever it moves."""
-        return {field.name: getattr(self, field.name) for field in fields(State)}
+        return {one.name: getattr(self, one.name) for one in fields(State)}
 
     def replaces(self, older: "State") -> bool:
         """Tells whether this is the same conversation as `older`, at the same turn or a later."""

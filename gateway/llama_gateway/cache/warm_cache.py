@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from llama_gateway.cache import leftovers, retention, version_1
 from llama_gateway.cache.claim import SlotClaim
@@ -15,17 +16,19 @@ from llama_gateway.cache.engine_cache import EngineCache
 from llama_gateway.cache.engine_ram import EngineRam
 from llama_gateway.cache.file_stores import DiskFiles, FileContext
 from llama_gateway.cache.keys import state_key
+from llama_gateway.cache.listing import Place, describe_conversations
 from llama_gateway.cache.ram_files import RamFiles
 from llama_gateway.cache.ram_folder import RamFolder
 from llama_gateway.cache.reading import Outcome
 from llama_gateway.cache.saver import Saver
 from llama_gateway.cache.slots import Slots
-from llama_gateway.cache.states import matches
+from llama_gateway.cache.states import Label, State, matches
 from llama_gateway.config.model_config import ModelConfig
 from llama_gateway.config.settings import Settings
 from llama_gateway.conversations.index import CacheFacts, Conversations, Launch
 from llama_gateway.conversations.store import TextStore
 from llama_gateway.dialects.base import Form
+from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.host import Host
 from llama_gateway.engine.instance import Instance
 from llama_gateway.errors import EngineLost, GatewayError
@@ -115,6 +118,7 @@ class WarmCache:
         self._shared, self._disk = around.shared, around.shared.disk
         self._enabled = config.keys.warm_cache and config.keys.kind == "chat"
         self._key = ""
+        self._labels: WeakKeyDictionary[RequestRecord, Label] = WeakKeyDictionary()
         self._ram_folder: RamFolder | None = None
         self._running: tuple[EngineCache, Launch] | None = None
         self._last_clearing = self._disk.last_clearing()
@@ -197,6 +201,7 @@ class WarmCache:
         cache = self._running[0]
         await self._notice_clearing(cache)
         claim, is_taken = SlotClaim(cache, shaped, is_urgent=is_urgent), False
+        claim.label.client, self._labels[record] = record.client, claim.label
         is_first_run = not (record.pauses or record.rescues)
         try:
             record.enter(Phase.RESTORING)
@@ -254,6 +259,19 @@ class WarmCache:
             was_evicted=was_evicted,
         )
         self._shared.conversations.judge(record, shaped, session, launch, facts)
+        self._labels.get(record, Label()).conversation = record.conversation
+
+    def conversations(self) -> list[Json]:
+        """Describes each conversation whose next turn would be quick, and where it lies."""
+        files = [
+            f for f in self._disk.states() if f.model == self._name and self._key in ("", f.key)
+        ]
+        places: dict[Place, Sequence[State]] = {}
+        if self._running and not self._running[0].slots.instance.process.exit_code.done():
+            cache = self._running[0]
+            parked = [state for state in cache.engine_ram.states if not state.may_be_evicted]
+            places = {"slot": [*filter(None, cache.slots.held)], "ram": [*cache.ram_files, *parked]}
+        return describe_conversations(self._name, places | {"disk": files})
 
     def _open_folder(self, plan: Plan) -> list[str]:
         """Returns the flags that name the folder to which the engine saves."""

@@ -15,7 +15,8 @@ def status(
 ) -> None:
     """Show the models, queue and speeds of a running gateway."""
     from llama_gateway.cli.remote import Remote
-    from llama_gateway.cli.tables import duration_text, print_table
+    from llama_gateway.cli.tables import print_table
+    from llama_gateway.telemetry.explanation import duration_text
 
     report = Remote.find(url, api_key, config, admin=True).ask("/admin/status")
     if as_json:
@@ -60,7 +61,7 @@ def _remarks(report: dict[str, Any]) -> list[str]:
 
 
 def _in_flight(request: dict[str, Any]) -> dict[str, object]:
-    from llama_gateway.cli.tables import duration_text
+    from llama_gateway.telemetry.explanation import duration_text
 
     tokens, left = request["tokens"], request["seconds_left"]
     return {

@@ -17,12 +17,6 @@ def print_table(rows: Sequence[Mapping[str, object]]) -> None:
     Console(width=400, markup=False, highlight=False).print(table)
 
 
-def duration_text(seconds: float) -> str:
-    if seconds >= 120:
-        return f"{seconds / 3600:.1f} h" if seconds >= 7200 else f"{seconds / 60:.0f} min"
-    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2f} s"
-
-
 def _cell(value: object) -> str:
     return (
         "-"

@@ -17,8 +17,9 @@ def usage(
 ) -> None:
     """Show what each client cost, what was read again for it, and the remedy."""
     from llama_gateway.cli.remote import Remote
-    from llama_gateway.cli.tables import duration_text, print_table
+    from llama_gateway.cli.tables import print_table
     from llama_gateway.config.values import parse_seconds
+    from llama_gateway.telemetry.explanation import duration_text
 
     try:
         start = max(time.time() - parse_seconds(since), 0)

@@ -151,7 +151,8 @@ def _cause(
     """Returns what a request's reading is put down to. A client answers only for its own change."""
     cached = record.tokens["cached"]
     if not record.reread:
-        return change or Difference(CacheReason.HIT, f"went on from {cached:,} tokens")
+        detail = f"went on from {cached:,} tokens" if cached else "too short for any to be reused"
+        return change or Difference(CacheReason.HIT, detail)
     if shaped.options.get("cache_prompt") is False or "lora" in shaped.options:
         return Difference(CacheReason.OPTIONS, "`cache_prompt` or `lora` ruled the cache out")
     if not change:

@@ -25,10 +25,8 @@ _CLIENT_MISTAKES = [
         (r"logprobs", "logprobs"),
         (r"\"input\"|input content|documents", "input"),
         (r"\"prompt\"|'prompt'|prompt contains|empty prompt", "prompt"),
-        (
-            r"json\.exception|must be|cannot be|Unsupported param|is required|Missing|^Unknown |^Invalid ",
-            None,
-        ),
+        (r"json\.exception|must be|cannot be|Unsupported param|is required|Missing", None),
+        (r"^(Unknown|Invalid) ", None),
     ]
 ]
 _LARGER_BATCH = "raise `-b` and `-ub` in the model's `args`, since an input must fit one batch"

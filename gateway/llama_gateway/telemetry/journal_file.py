@@ -41,8 +41,12 @@ class Query:
     before: float = float("inf")
     limit: int = 200
     slowest_first: bool = False
+    needs_model: bool = False
+    """Leaves out what was refused before it named a model, as for a wrong key."""
 
     def takes(self, row: Json) -> bool:
+        if self.needs_model and not row["model"]:
+            return False
         is_in_time = self.since <= row["ended"] < self.before
         return is_in_time and all(row[key] == value for key, value in self.equal.items())
 
@@ -87,6 +91,7 @@ class JournalFile:
         named = [column for column in FILTERS if column in query.equal]
         source = f"requests INDEXED BY by_{named[0] if named else 'ended'}"
         conditions = " AND ".join(["ended >= ? AND ended < ?", *(f"{c} = ?" for c in named)])
+        conditions += " AND model != ''" if query.needs_model else ""
         order = "duration" if query.slowest_first else "ended"
         chosen = f"SELECT rowid FROM {source} WHERE {conditions} ORDER BY {order} DESC LIMIT ?"
         values = [query.since, query.before, *map(query.equal.get, named), query.limit]

@@ -1,33 +1,33 @@
 // The chat box. What it shows is what the model is sent.
 import { call, events } from "./api.js";
-import { byId, element, keepingBottom, setChildren, setText } from "./dom.js";
+import { byId, element, keepingBottom, setOptions, setText } from "./dom.js";
 
 const conversation = byId("conversation");
 const box = byId("chat-text");
+const NO_ANSWER = "The gateway does not answer.";
+const CUT_OFF = "The reply was cut off.";
 const REDRAW_MS = 80;
 const WAITS = { queued: "Waiting for a slot…", loading: "The model is loading…", reading: "Reading…", restoring: "Restoring…", paused: "Paused for a more urgent request…" };
 let turns = JSON.parse(sessionStorage.getItem("chat") ?? "[]");
 let running = null;
-let loadedBefore = [];
 let models = {};
 
 function offerModes() {
-  setChildren(byId("chat-mode"), "option", models[byId("chat-model").value]?.modes ?? []);
+  setOptions(byId("chat-mode"), models[byId("chat-model").value]?.modes ?? []);
 }
 
 export function followStatus(status) {
   models = status.models;
   const names = Object.keys(models).filter((name) => models[name].kind === "chat");
-  const loaded = names.filter((name) => ["ready", "starting"].includes(models[name].state));
-  const picker = byId("chat-model");
-  setChildren(picker, "option", names);
-  // Only when what is loaded changes, so that a choice of another model stands until it is used.
-  if (loaded.length && loaded.join() !== loadedBefore.join() && !loaded.includes(picker.value)) picker.value = loaded[0];
-  loadedBefore = loaded;
+  const loaded = names.find((name) => ["ready", "starting"].includes(models[name].state));
+  setOptions(byId("chat-model"), names, { first: loaded ?? names[0] });
   offerModes();
   const mine = running && status.requests.find((request) => request.id === running.id);
-  setText(byId("chat-status"), WAITS[mine?.phase] ?? "");
+  setText(byId("chat-status"), mine && status.pause ? status.pause.message : (WAITS[mine?.phase] ?? ""));
+  if (byId("chat-problem").textContent === NO_ANSWER) setText(byId("chat-problem"), "");
 }
+
+export const forgetStatus = () => setText(byId("chat-status"), "");
 
 function draw(turn) {
   const nodes = Object.fromEntries(["question", "thought", "answer", "ending"].map((kind) => [kind, element("p", turn[kind], kind)]));
@@ -38,7 +38,9 @@ function draw(turn) {
 
 function keep() {
   try {
-    sessionStorage.setItem("chat", JSON.stringify(turns));
+    // A reply that is under way does not survive the page.
+    const kept = turns.map((turn) => (turn === running?.turn ? { ...turn, ending: CUT_OFF } : turn));
+    sessionStorage.setItem("chat", JSON.stringify(kept));
   } catch {
     // A chat too long to store is still shown.
   }
@@ -77,6 +79,7 @@ async function stream(turn, { signal, id }) {
 async function ask(question) {
   const turn = { question, thought: "", answer: "", ending: "" };
   turns.push(turn);
+  running.turn = turn;
   const nodes = draw(turn);
   // Not for each token, which would leave a quick model's page no time for a click.
   const drawing = setInterval(redraw, REDRAW_MS, turn, nodes);
@@ -84,13 +87,17 @@ async function ask(question) {
     turn.ending = await stream(turn, running);
   } catch (error) {
     if (running.signal.aborted) turn.ending = "Stopped.";
-    else setText(byId("chat-problem"), error instanceof TypeError ? "The gateway does not answer." : error.message);
+    else {
+      turn.ending = CUT_OFF;
+      setText(byId("chat-problem"), error instanceof TypeError ? NO_ANSWER : error.message);
+    }
     if (!running.signal.aborted && !turn.thought && !turn.answer) {
       turns = turns.filter((other) => other !== turn);
       for (const node of Object.values(nodes)) node.remove();
       box.value = box.value ? `${question}\n${box.value}` : question;
     }
   }
+  running.turn = null;
   clearInterval(drawing);
   redraw(turn, nodes);
   keep();

@@ -1,5 +1,7 @@
 // Everything reaches the page as text, never as markup: models and logs can write anything.
 
+import { remembered } from "./view.js";
+
 export const byId = (id) => document.getElementById(id);
 
 export const copyOf = (templateId) => byId(templateId).content.firstElementChild.cloneNode(true);
@@ -18,6 +20,20 @@ export function setChildren(parent, tag, texts) {
   parent.replaceChildren(...texts.map((text) => element(tag, text)));
 }
 
+// Replaces a list's items only if they read differently, so that its scrolling and selection stay.
+export function setItems(list, items) {
+  const html = (nodes) => [...nodes].map((node) => node.outerHTML).join();
+  if (html(list.children) !== html(items)) list.replaceChildren(...items);
+}
+
+// Fills a select. The choice stays while it is on offer; `first` is taken only where none is.
+export function setOptions(select, values, { first = values[0], anyLabel = "" } = {}) {
+  const chosen = select.options.length ? select.value : remembered(select.id);
+  if (JSON.stringify([...select.options].map((option) => option.value)) === JSON.stringify(values)) return;
+  select.replaceChildren(...values.map((value) => new Option(value || anyLabel, value)));
+  select.value = values.includes(chosen) ? chosen : first;
+}
+
 export function setState(badge, state) {
   setText(badge, state);
   badge.dataset.state = state;
@@ -30,8 +46,12 @@ export function keepingBottom(box, change) {
   if (wasAtBottom) box.scrollTop = box.scrollHeight;
 }
 
+// An unknown size is left out, and a small one is not rounded to nothing.
 export function size(bytes) {
-  return bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${Math.round(bytes / 2 ** 20)} MiB`;
+  if (bytes === null || bytes === undefined) return "";
+  if (bytes >= 2 ** 30) return `${(bytes / 2 ** 30).toFixed(1)} GiB`;
+  if (bytes >= 2 ** 20) return `${(bytes / 2 ** 20).toFixed(bytes < 10 * 2 ** 20 ? 1 : 0)} MiB`;
+  return bytes >= 2 ** 10 ? `${Math.round(bytes / 2 ** 10)} KiB` : `${bytes} bytes`;
 }
 
 export const count = (number) => Math.round(number).toLocaleString("en");

@@ -1,44 +1,47 @@
 // Refreshes the page once a second, and says so when it cannot.
-import { key, modelPath, read, Refusal } from "./api.js";
+import { key, read, Refusal } from "./api.js";
 import { drawCharts } from "./charts.js";
-import { followStatus } from "./chat.js";
-import { byId, keepingBottom, moment, setChildren, setState, setText, size } from "./dom.js";
+import { followStatus, forgetStatus } from "./chat.js";
+import { byId, element, moment, setItems, setState, setText, size } from "./dom.js";
+import { refreshHistory } from "./history.js";
+import { refreshLog } from "./log.js";
 import { showModels } from "./models.js";
-import { showInFlight, showRequests } from "./requests.js";
-import { showToday, showWarm } from "./totals.js";
+import { showPause } from "./pause.js";
+import { showInFlight } from "./requests.js";
+import { showToday, showUsage, showWarm } from "./totals.js";
+import { restoreFields, restorePlace } from "./view.js";
 
 const REFRESH_MS = 1000;
-const LOG_LINES = 300;
+// Adding up a day's journal takes the gateway a while.
+const USAGE_MS = 5000;
 let lastAnswer = null;
+let lastUsage = -Infinity;
 let isKeyRefused = false;
 
-function overallState({ draining, models }) {
-  const states = Object.values(models).map((model) => model.state);
-  if (draining) return "stopping";
-  if (states.includes("ready")) return "ready";
-  if (states.includes("starting") || states.includes("backoff")) return "loading";
-  return states.includes("failed") ? "failed" : "no model loaded";
-}
-
+// The header and the advice are the gateway's own words, which `llama-gateway status` prints too.
 function showStatus(status) {
-  const { running, queued, memory, config_error, journal_error, models } = status;
-  setState(byId("health"), overallState(status));
-  const ram = `${size(memory.ram - memory.ram_available)} of ${size(memory.ram)} RAM in use`;
-  setText(byId("summary"), `${running} running · ${queued} queued · ${ram}`);
-  const problems = [config_error && `The config was not reloaded: ${config_error}`, journal_error, status.cache_warning];
-  problems.push(...status.repeated_calls.map((repeated) => repeated.message));
-  setText(byId("problem"), problems.filter(Boolean).join("\n"));
-  setChildren(byId("log-model"), "option", Object.keys(models));
-  showModels(models);
+  const { summary, advice, memory } = status;
+  setState(byId("health"), summary.state);
+  setText(byId("summary"), summary.message);
+  setText(byId("ram"), `${size(memory.ram - memory.ram_available)} of ${size(memory.ram)} RAM in use`);
+  setItems(byId("advice"), advice.map(({ level, message }) => element("li", message, level)));
+  showPause(status.pause);
+  showModels(status.models);
   showInFlight(status);
   showToday(status.today);
   followStatus(status);
 }
 
+async function refreshUsage() {
+  if (performance.now() - lastUsage < USAGE_MS) return;
+  lastUsage = performance.now();
+  showUsage((await read("admin/usage")).clients);
+}
+
 function askForKey(isNeeded, problem = "") {
   isKeyRefused = isNeeded;
   byId("sign-in").hidden = !isNeeded;
-  document.querySelector("main").hidden = isNeeded;
+  document.querySelector("main").hidden = byId("pausing").hidden = isNeeded;
   setText(byId("key-problem"), problem);
 }
 
@@ -46,20 +49,29 @@ function showSilence(isSilent) {
   document.body.classList.toggle("stale", isSilent);
   const since = lastAnswer ? ` What is shown is from ${moment(lastAnswer)}.` : "";
   setText(byId("banner"), isSilent ? `The gateway does not answer. Trying again.${since}` : "");
-  if (isSilent) for (const badge of document.querySelectorAll(".state")) setState(badge, "unknown");
+  if (!isSilent) return;
+  for (const badge of document.querySelectorAll(".state")) setState(badge, "unknown");
+  setItems(byId("in-flight"), [element("li", "Unknown.", "quiet")]);
+  setText(byId("summary"), "");
+  forgetStatus();
 }
 
 async function refresh() {
   try {
-    showStatus(await read("admin/status"));
+    const status = await read("admin/status");
+    showStatus(status);
     lastAnswer = Date.now() / 1000;
     askForKey(false);
     showSilence(false);
-    const { requests } = await read("admin/requests?limit=100");
-    if (showRequests(requests)) drawCharts(requests);
-    showWarm(await read("admin/cache"));
-    const { lines } = await read(modelPath(byId("log-model").value, "logs"));
-    keepingBottom(byId("log"), () => setText(byId("log"), lines.slice(-LOG_LINES).join("\n")));
+    // Only the status decides whether the gateway answers. A part that fails keeps what it shows.
+    await Promise.allSettled([
+      refreshHistory(status),
+      read("admin/requests?status=200&limit=60").then(({ requests }) => drawCharts(requests)),
+      read("admin/cache").then(showWarm),
+      refreshUsage(),
+      refreshLog(status.models),
+    ]);
+    restorePlace();
   } catch (error) {
     if (error instanceof Refusal && !error.needsKey) return setText(byId("banner"), error.message);
     setState(byId("health"), error.needsKey ? "locked" : "unreachable");
@@ -85,4 +97,7 @@ byId("sign-in").onsubmit = (event) => {
   refresh();
 };
 
+byId("key").oninput = () => setText(byId("key-problem"), "");
+
+restoreFields();
 keepRefreshing();

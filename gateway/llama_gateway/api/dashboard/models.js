@@ -1,19 +1,22 @@
 // One card for each model.
-import { call, modelPath } from "./api.js";
+import { call, modelPath, Refusal } from "./api.js";
 import { byId, copyOf, count, joined, moment, setChildren, setState, setText, size } from "./dom.js";
+import { openLog } from "./log.js";
 
 const cards = new Map();
 
 function newCard(name) {
   const card = copyOf("model-card");
   card.querySelector("h2").textContent = card.dataset.name = name;
-  for (const button of card.querySelectorAll("button")) {
-    button.onclick = () => {
-      setText(card.querySelector(".waiting"), `Asked to ${button.dataset.action}.`);
-      // A failure shows as the model's last error at the next refresh.
-      call(modelPath(name, button.dataset.action), { method: "POST" }).catch(() => {});
+  const refusal = card.querySelector(".refusal");
+  for (const action of ["load", "unload"]) {
+    card.querySelector(`[data-action=${action}]`).onclick = () => {
+      setText(refusal, "");
+      setText(card.querySelector(".waiting"), `Asked to ${action}.`);
+      call(modelPath(name, action), { method: "POST" }).catch((error) => error instanceof Refusal && setText(refusal, error.message));
     };
   }
+  card.querySelector("[data-action=log]").onclick = () => openLog(name);
   byId("models").append(card);
   return card;
 }
@@ -23,9 +26,9 @@ function engine({ device, engine, mtp, kind }) {
   return joined([device, `llama.cpp ${engine}`, kind === "chat" && (mtp ? `MTP drafts ${mtp}` : "MTP off")]);
 }
 
-function facts({ kind, context, slots, running, queued, restarts, memory }) {
+function facts({ kind, is_default, context, slots, running, queued, restarts, memory }) {
   return joined([
-    kind,
+    is_default ? `${kind}, the default` : kind,
     `${count(context)} tokens of context`,
     `${running} of ${slots} running`,
     queued && `${queued} queued`,
@@ -58,8 +61,9 @@ export function showModels(models) {
     setText(part(".engine"), engine(model));
     setText(part(".facts"), facts(model));
     setChildren(part(".names"), "code", model.names);
-    setChildren(part(".warnings"), "li", model.warnings);
-    showError(part(".problem"), model);
+    showError(part(".error"), model);
+    const isSaidAbove = model.last_error && part(".refusal").textContent.includes(model.last_error);
+    if (model.state === "ready" || isSaidAbove) setText(part(".refusal"), "");
     setText(part(".argv"), model.argv.join(" ") || "It has not been launched yet.");
     setChildren(part(".notes"), "li", model.notes);
     part("[data-action=load]").disabled = !["stopped", "failed"].includes(model.state);

@@ -44,30 +44,41 @@ function flying(r) {
 }
 
 function downloading({ name, bytes, total, model }) {
-  const figures = `${size(bytes)} of ${size(total)}`;
+  const figures = total ? `${size(bytes)} of ${size(total)}` : size(bytes);
   const detail = model ? `Unload ${model} to cancel this. It can be resumed.` : "";
   return row({ who: name, detail, state: "downloading", figures, parts: [["loading", bytes / (total || 1), figures]] });
 }
 
-function ended(r) {
+// A "hit" that reused nothing, as a very short chat can be, is no success.
+function outcome(r) {
+  if (r.status === CLIENT_LEFT) return "client left";
+  if (r.error) return "failed";
+  return r.cache_reason === "hit" && !r.tokens.cached ? "read whole" : (r.cache_reason ?? "done");
+}
+
+// It opens to what `llama-gateway why` says.
+export function endedRow(r) {
   const { prompt, cached, generated } = r.tokens;
   const spent = PHASES.filter((phase) => r.phases[phase] > r.duration / 200);
   const item = row({
     who: `${moment(r.time)} ${target(r)}`,
-    state: r.status === CLIENT_LEFT ? "client left" : r.error ? "failed" : (r.cache_reason ?? "done"),
+    state: outcome(r),
     figures: joined([
       duration(r.duration),
       prompt && `${Math.floor((100 * cached) / prompt)}% of ${count(prompt)} reused`,
       generated && `${count(generated)} written`,
       r.tokens_per_second && `${r.tokens_per_second.toFixed(1)} tok/s`,
       ...r.rescues.map((kind) => `${r.failed_rescues.includes(kind) ? "rescue failed" : "rescued"}: ${kind}`),
+      r.adjustments.includes("steady-prompt") && "kept steady by a note",
       r.repeated_call && `${r.repeated_call.tool} repeated ${r.repeated_call.count} times`,
     ]),
     parts: prompt || r.duration > 1 ? spent.map((p) => [p, r.phases[p] / r.duration, `${p} ${duration(r.phases[p])}`]) : [],
     detail: r.error ? `${r.status} ${r.error}: ${r.message}` : (r.cache_detail ?? ""),
   });
-  item.title = joined([r.route, r.id, r.priority, r.adjustments.join(", ")]);
-  return item;
+  const opening = copyOf("ended-row");
+  opening.querySelector("summary").append(...item.children);
+  opening.querySelector(".why").textContent = r.why;
+  return opening;
 }
 
 export function showInFlight({ requests, downloads }) {
@@ -77,15 +88,4 @@ export function showInFlight({ requests, downloads }) {
     ...requests.slice(0, MOST_IN_FLIGHT).map(flying),
     ...(more > 0 ? [element("li", `${count(more)} more are waiting.`, "quiet")] : []),
   );
-}
-
-let newestShown;
-
-// Whether anything was new.
-export function showRequests(newestFirst) {
-  const newest = newestFirst[0]?.ended ?? null;
-  if (newest === newestShown) return false;
-  newestShown = newest;
-  byId("requests").replaceChildren(...newestFirst.map(ended));
-  return true;
 }

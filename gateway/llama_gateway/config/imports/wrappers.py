@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path, PureWindowsPath
 
 from llama_gateway.config.flags import split_words
@@ -71,7 +72,9 @@ def _from_here(word: str, after: list[str], folder: Path, depth: int) -> Found |
 
 def _in_script(script: str, arguments: list[str], folder: Path, depth: int) -> Found | None:
     known = {"HOME": "~"} | {str(n): word for n, word in enumerate(arguments, start=1)}
-    exported, skipped, place = [], [], None
+    exported: list[str] = []
+    skipped: list[str] = []
+    place = None
     for command in _commands(script):
         words = [one for word in command for one in _expanded(word, known, arguments)]
         settings = [match for word in words if (match := _ASSIGNMENT.fullmatch(word))]
@@ -117,7 +120,7 @@ def _in_container(words: list[str]) -> Found | None:
     ]
     if not starts:
         return None
-    options, own = list(zip(words, words[1 : starts[0]], strict=False)), words[starts[-1] + 1 :]
+    options, own = list(pairwise(words[: starts[0]])), words[starts[-1] + 1 :]
     for option, value in options:
         if option in ("-v", "--volume") and (
             volume := re.fullmatch(r"(.+?):(/[^:]*)(:.*)?", value)

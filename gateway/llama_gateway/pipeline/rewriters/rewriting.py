@@ -137,7 +137,7 @@ class Rewriting:
             # As the next of its own kind it is cheaper, unless much has been said since.
             longest = max(relatives, key=lambda one: one.shared)
             since = sum(draft.sizes[found.shared : longest.shared])
-            if since > len(text_in(draft.system["content"])):
+            if since > len(text_in(draft.system["content"])) + len(self._tools):
                 found, is_own_kind = longest, False
         goes_on = 0 < found.shared >= len(found.outline.marks) - 1
         if goes_on and (is_own_kind or not side):

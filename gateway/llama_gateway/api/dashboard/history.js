@@ -1,0 +1,57 @@
+// The requests that have ended: filters, pages, and rows that hold still while they are read.
+import { read, Refusal } from "./api.js";
+import { byId, setOptions, setText } from "./dom.js";
+import { endedRow } from "./requests.js";
+
+const PAGE = 50;
+const REASONS = ["hit", "new", "tools-changed", "system-changed", "history-changed", "options-changed", "evicted", "lost", "unexplained"];
+const list = byId("requests");
+const filters = byId("filters");
+let before = sessionStorage.getItem("before");
+let shown = { query: null, rows: "", next: null };
+
+function query() {
+  const given = [...new FormData(filters)].map(([name, value]) => [name, value.trim()]).filter(([, value]) => value);
+  const asked = new URLSearchParams([...given, ["limit", PAGE], ["why", true]]);
+  // A stranger's wrong keys must not push the real requests out of sight.
+  if (!byId("filter-refused").checked && !asked.has("id") && !asked.has("status")) asked.set("has_model", true);
+  if (before) asked.set("before", before);
+  return asked.toString();
+}
+
+const isBeingRead = () => list.scrollTop > 0 || list.matches(":hover, :focus-within") || list.querySelector("details[open]");
+
+async function load({ isAsked }) {
+  const asked = query();
+  const { requests, next } = await read(`admin/requests?${asked}`);
+  if (asked !== query()) return;
+  setText(byId("requests-problem"), "");
+  const rows = requests.map((row) => row.ended).join();
+  const isSamePage = !isAsked && asked === shown.query;
+  const isHeld = isSamePage && rows !== shown.rows && list.children.length > 0 && isBeingRead();
+  if (!isSamePage || (rows !== shown.rows && !isHeld)) {
+    list.replaceChildren(...requests.map(endedRow));
+    list.scrollTop = 0;
+    shown = { query: asked, rows, next };
+  }
+  setText(byId("held"), isHeld ? "Newer requests have ended." : "");
+  byId("newest").disabled = !before && !isHeld;
+  byId("older").disabled = !shown.next;
+}
+
+function turnTo(moment) {
+  before = moment;
+  sessionStorage.setItem("before", moment ?? "");
+  load({ isAsked: true }).catch((error) => error instanceof Refusal && setText(byId("requests-problem"), error.message));
+}
+
+export function refreshHistory({ models }) {
+  setOptions(byId("filter-model"), ["", ...Object.keys(models)], { anyLabel: "Any model" });
+  setOptions(byId("filter-reason"), ["", ...REASONS], { anyLabel: "Any reason" });
+  return load({ isAsked: false });
+}
+
+filters.oninput = () => turnTo(null);
+filters.onsubmit = (event) => event.preventDefault();
+byId("newest").onclick = () => turnTo(null);
+byId("older").onclick = () => turnTo(shown.next);

@@ -1,0 +1,56 @@
+"""Puts one row of the journal into words, for `why` and the dashboard."""
+
+from datetime import datetime
+
+from llama_gateway.dialects.wire import Json
+from llama_gateway.telemetry.records import RESCUES
+from llama_gateway.telemetry.remedies import BY_CACHE_REASON, BY_PHASE
+
+
+def duration_text(seconds: float) -> str:
+    if seconds >= 120:
+        return f"{seconds / 3600:.1f} h" if seconds >= 7200 else f"{seconds / 60:.0f} min"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2f} s"
+
+
+def explain(row: Json) -> str:
+    """Returns where a request's time went, what was changed in it, and the remedy."""
+    tokens, phases = row["tokens"], row["phases"]
+    when = f"{datetime.fromtimestamp(row['time']).astimezone():%Y-%m-%d %H:%M:%S}"
+    target = f" to {row['model']}" if row["model"] else ""
+    took = duration_text(row["duration"])
+    lines = [f"{row['id']}: {row['client']}{target} on {row['route']} at {when} took {took}"]
+    work = {
+        "reading": (tokens["prompt"] - tokens["cached"], row["read_per_second"]),
+        "writing": (tokens["generated"], row["tokens_per_second"]),
+    }
+    for phase, seconds in phases.items():
+        count, speed = work.get(phase, (0, None))
+        if seconds >= 0.005 or count:
+            rate = f" at {speed:,.0f} a second" if speed else ""
+            lines.append(
+                f"  {phase:10}{duration_text(seconds):>8}"
+                + (f"  {count:,} tokens{rate}" if count else "")
+            )
+    if row["cache_reason"]:
+        lines.append(f"Cache: {row['cache_reason']}: {row['cache_detail']}")
+    if row["adjustments"]:
+        lines.append(f"Adjustments: {', '.join(row['adjustments'])}")
+    for kind in row.get("rescues", ()):
+        outcome = " That did not help." if kind in row["failed_rescues"] else ""
+        lines.append(f"Rescue: {kind}: {RESCUES[kind]}{outcome}")
+    if repeated := row.get("repeated_call"):
+        lines.append(
+            f"The agent has called {repeated['tool']} {repeated['count']} times with the same "
+            "arguments and the same result. It may be stuck: look at its session."
+        )
+    if row["error"]:
+        return "\n".join(
+            [*lines, f"It failed with {row['status']} {row['error']}: {row['message']}"]
+        )
+    if row["status"] != 200:
+        lines.append("Its client left before the end. Raise that client's time-out.")
+    remedies = [BY_CACHE_REASON.get(row["cache_reason"])] if row["reread"] else []
+    if (longest := max(phases, key=phases.get)) != "reading" or not row["reread"]:
+        remedies += [BY_PHASE[longest]] if phases[longest] >= 1 else []
+    return "\n".join([*lines, *(f"Remedy: {remedy}" for remedy in remedies if remedy)])
