@@ -28,7 +28,7 @@ test-fallback: .venv/.dev
 	$(BIN)/python -u -m tests.soak 600 6
 
 test-clients: export TEST_ENGINE ?= 1.0.0
-test-clients: .venv/.dev .tools/clients/.installed .tools/agents/.installed .tools/comply/.installed .tools/ollama/.complete
+test-clients: .venv/.dev .tools/clients/.installed .tools/agents/.installed .tools/comply/.installed .tools/wheels/.installed .tools/ollama/.complete
 	$(BIN)/python -m tests.support.resources
 	$(LOOPBACK_ONLY) $(BIN)/pytest -n 2 -m clients $(ARGS)
 
@@ -46,7 +46,7 @@ test-image: .venv/.dev .tools/debian/.complete
 	$(BIN)/pytest -m image tests/deploy/test_image.py $(ARGS)
 
 # Everything that the tests download, but for the engines.
-tools: .tools/clients/.installed .tools/comply/.installed .tools/agents/.installed .tools/ollama/.complete .tools/compose/.complete .tools/debian/.complete
+tools: .tools/clients/.installed .tools/wheels/.installed .tools/comply/.installed .tools/agents/.installed .tools/ollama/.complete .tools/compose/.complete .tools/debian/.complete
 	$(BIN)/python -m tests.support.wine
 
 bench bench-agents bench-day bench-hour bench-notes bench-sharing: export TEST_ENGINE ?= 1.0.0
@@ -131,6 +131,11 @@ $(BIN)/pip:
 		@earendil-works/pi-coding-agent@1.10.0 cline@3.0.76
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .tools/aider
 	$(BIN)/uv pip install --quiet --python .tools/aider aider-chat==0.86.2
+	@touch $@
+
+# So that a test can install the gateway with no network.
+.tools/wheels/.installed: pyproject.toml constraints.txt | .venv/.dev
+	$(BIN)/python -m pip download --quiet --disable-pip-version-check -c constraints.txt --dest $(@D) . hatchling
 	@touch $@
 
 .tools/comply/.installed: | .venv/.dev

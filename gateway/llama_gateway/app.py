@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 def run_gateway(
     source: ConfigSource, settings: Settings, on_listening: Callable[[list[Address]], None]
 ) -> None:
+    """Listens, and serves until a signal stops the gateway."""
     raise_open_files_limit()
     with ExitStack() as stack:
         listeners = [stack.enter_context(listen(settings.listen))]
@@ -102,7 +103,10 @@ class _Gateway:
             raise working.result()
 
     async def _work(self) -> GatewayError:
-        """It ends only if the first config cannot work, since then there is no other to serve."""
+        """Starts the pool, and follows the config.
+
+        It ends only if the first config cannot work, since then there is no other to serve.
+        """
         try:
             await in_thread(lambda: check_flags(self._pool.settings))
         except GatewayError as error:

@@ -1,56 +1,43 @@
-"""Every error that the gateway raises on purpose.
-
-GatewayError              its message names the cause and the remedy
-├── ConfigError           settings or flags that cannot work
-├── SetupError            an engine or a model file that cannot be had
-│   ├── HubUnavailable    the hub refused, or was out of reach
-│   ├── DownloadCancelled
-│   └── ReleasesUnavailable
-├── EngineLost            the connection to a child broke
-├── EngineRefusal         a child's own error: only ever the cause of an ApiError
-└── ApiError              answered to a client, in its dialect
-    ├── InvalidRequest    400
-    │   ├── ContextOverflow
-    │   └── SchemaRefused
-    ├── NotFound          404
-    ├── Unavailable       503, with Retry-After
-    └── EngineFault       502
-"""
+"""Every error that the gateway raises on purpose."""
 
 from typing import Any
 
 
 class GatewayError(Exception):
-    pass
+    """An error whose message names the cause and the remedy."""
 
 
 class ConfigError(GatewayError):
-    pass
+    """Settings or flags that cannot work."""
 
 
 class SetupError(GatewayError):
-    pass
+    """An engine or a model file that cannot be had."""
 
 
 class HubUnavailable(SetupError):
-    pass
+    """The hub refused, or was out of reach."""
 
 
 class DownloadCancelled(SetupError):
-    pass
+    """A download that an unload or a reload has ended."""
 
 
 class ReleasesUnavailable(SetupError):
-    """Out of reach, or with no build that runs here."""
+    """llama.cpp's releases are out of reach, or have no build that runs here."""
 
 
 class EngineLost(GatewayError):
+    """The connection to an engine broke. `reached` says whether the request got there."""
+
     def __init__(self, *, reached: bool = True) -> None:
         super().__init__("the engine stopped answering")
         self.reached = reached
 
 
 class EngineRefusal(GatewayError):
+    """An engine's own error. It is only ever the cause of an `ApiError`."""
+
     def __init__(self, status: int, error: object) -> None:
         self.status = status
         self.details: dict[str, Any] = error if isinstance(error, dict) else {"message": error}
@@ -58,6 +45,8 @@ class EngineRefusal(GatewayError):
 
 
 class ApiError(GatewayError):
+    """An error that a client is sent, in its dialect."""
+
     status = 500
     code = "internal_error"
 
@@ -76,11 +65,15 @@ class ApiError(GatewayError):
 
 
 class InvalidRequest(ApiError):
+    """The client's mistake."""
+
     status = 400
     code = "invalid_request"
 
 
 class ContextOverflow(InvalidRequest):
+    """A prompt that is longer than the context."""
+
     code = "context_length_exceeded"
 
     def __init__(
@@ -104,19 +97,25 @@ class ContextOverflow(InvalidRequest):
 
 
 class SchemaRefused(InvalidRequest):
-    pass
+    """A schema that the engine cannot compile."""
 
 
 class NotFound(ApiError):
+    """A model, a route or an id that does not exist."""
+
     status = 404
     code = "not_found"
 
 
 class Unavailable(ApiError):
+    """A request that may work if it is sent again later."""
+
     status = 503
     code = "unavailable"
 
 
 class EngineFault(ApiError):
+    """The engine failed, and the reply cannot go on."""
+
     status = 502
     code = "engine_error"

@@ -25,7 +25,7 @@ def cache_dir() -> Path:
 
 
 def fingerprint(*parts: object) -> str:
-    """A short stable name for JSON-like values."""
+    """Returns a short stable name for JSON-like values."""
     encoded = orjson.dumps(parts, default=str, option=orjson.OPT_SORT_KEYS)
     return hashlib.sha256(encoded).hexdigest()[:16]
 
@@ -37,7 +37,10 @@ def file_identity(path: Path) -> str:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one, which only its owner can read."""
+    """Replaces a file's content in one step.
+
+    Readers see the old file or the new one, which only its owner can read.
+    """
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     descriptor, partial = tempfile.mkstemp(dir=path.parent, suffix=".partial")
     try:
@@ -51,7 +54,10 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def _replace(partial: Path, path: Path, data: bytes) -> None:
-    """Windows refuses to replace a file that a reader has open, but lets it be written."""
+    """Moves a finished file to its place.
+
+    Windows refuses to replace a file that a reader has open, but lets it be written.
+    """
     try:
         once_released(lambda: partial.replace(path), seconds=0.5)
     except PermissionError:
@@ -77,7 +83,7 @@ def change_time_ns(facts: os.stat_result) -> int:
 
 
 def read_record(path: Path, shape: type[Record]) -> Record | None:
-    """The stored record, or None. A damaged file is set aside."""
+    """Returns the stored record, or None. A damaged file is set aside."""
     try:
         return shape.model_validate_json(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -93,7 +99,7 @@ def read_record(path: Path, shape: type[Record]) -> Record | None:
 
 
 def write_record(path: Path, record: BaseModel) -> None:
-    """Store the record. It can be learned again, so a full disk does not stop the gateway."""
+    """Stores a record. It can be learned again, so a full disk does not stop the gateway."""
     try:
         write_atomically(path, record.model_dump_json(indent=1).encode())
     except OSError as error:

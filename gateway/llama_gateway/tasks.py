@@ -76,7 +76,7 @@ class Changes:
 
 
 def now() -> float:
-    """The loop's clock, which its timers follow too."""
+    """Returns the time by the loop's clock, which its timers follow too."""
     return asyncio.get_running_loop().time()
 
 
@@ -111,7 +111,7 @@ class AwakeTimer:
 
 @asynccontextmanager
 async def timeout_while_awake(seconds: float) -> AsyncIterator[None]:
-    """Like `asyncio.timeout`, but the time in which the machine slept does not count."""
+    """Raises TimeoutError after so many seconds, not counting those in which the machine slept."""
     async with asyncio.timeout(None) as timeout:
         timer = AwakeTimer(seconds, lambda: timeout.reschedule(0))
         try:

@@ -10,7 +10,10 @@ Result = TypeVar("Result")
 
 
 async def in_thread(work: Callable[[], Result]) -> Result:
-    """Like `asyncio.to_thread`, whose threads would hold Ctrl-C until a download ended."""
+    """Runs blocking work in a thread that does not delay the gateway's exit.
+
+    The threads of `asyncio.to_thread` would hold Ctrl-C until a download ended.
+    """
     future: Future[Result] = Future()
     future.set_running_or_notify_cancel()
 

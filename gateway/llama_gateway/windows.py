@@ -38,6 +38,7 @@ class _Proactor(asyncio.IocpProactor):
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
+    """Returns an event loop whose listeners survive a reset connection."""
     loop = asyncio.ProactorEventLoop(_Proactor())
     loop.set_exception_handler(_report)
     return loop

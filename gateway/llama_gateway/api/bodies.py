@@ -15,12 +15,15 @@ from llama_gateway.tasks import timeout_while_awake
 
 
 class Count(Protocol):
+    """Is told of each piece of a body as it arrives."""
+
     def __call__(self, size: int, *, is_last: bool) -> None: ...
 
 
 async def read_body(
     receive: Receive, headers: dict[bytes, bytes], limits: Limits, count: Count
 ) -> bytes:
+    """Returns a request's body, or raises once it is too large or too slow."""
     declared = headers.get(b"content-length", b"")
     pieces, size = [], 0
     try:

@@ -149,7 +149,7 @@ class Calls:
         return None
 
     async def drain(self, grace: float) -> None:
-        """Let the requests in flight end, and after `grace` seconds end them with an error."""
+        """Lets the requests in flight end, and after `grace` seconds ends them with an error."""
         await self._await_all(grace)
         for flight in self._in_flight:
             flight.abort(stopping())
@@ -202,7 +202,7 @@ class Calls:
     ) -> Body:
         limits, admission = self._pool.settings.limits, self._pool.admission
         raw = await read_body(receive, headers, limits, partial(admission.received, arrival))
-        await admission.turn_to_parse(arrival)
+        await admission.wait_to_parse(arrival)
         parse = partial(parse_body, raw, limits.json_depth, limits.json_values)
         parsed = await in_thread(parse) if len(raw) > LARGE_BODY else parse()
         if parsed.was_repaired:
@@ -218,7 +218,10 @@ def _priority(headers: dict[bytes, bytes]) -> str | None:
 
 
 def _patience(headers: dict[bytes, bytes]) -> float | None:
-    """Just short of the client's time-out, after which Hermes would turn to a cloud model."""
+    """Returns the seconds that a request may wait, if its client has stated a time-out.
+
+    That is just short of the time-out, after which Hermes would turn to a cloud model.
+    """
     with suppress(ValueError):
         stated = headers.get(b"x-stainless-read-timeout") or headers.get(b"x-stainless-timeout")
         if (timeout := float(stated or 0)) > 0:

@@ -27,7 +27,7 @@ _HALF_CLOSE_SECONDS = 1
 
 
 class _GuardedProtocol(HttpToolsProtocol):
-    """uvicorn has no limit for either, and an ASGI app cannot reach the connection."""
+    """Adds to uvicorn's protocol, since an ASGI app cannot reach its connection."""
 
     _limits: Callable[[], Limits]
     _head_timer: AwakeTimer | None = None
@@ -94,7 +94,10 @@ class _GuardedProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def _parse(self, data: bytes) -> None:
-        """The parser skips the body of a request that offers an upgrade, so that is read anew."""
+        """Feeds bytes to the HTTP parser.
+
+        The parser skips the body of a request that offers an upgrade, so that is read anew.
+        """
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as offer:

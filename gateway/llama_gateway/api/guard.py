@@ -29,6 +29,7 @@ Headers = dict[bytes, bytes]
 
 
 def refuse(error: ApiError, scope: Scope, recorder: Recorder) -> Response:
+    """Returns the response for an error, in the dialect of the path, and records the refusal."""
     path, headers = scope["path"], scope["header_map"]
     # Not a page's own polling, nor a probe that is told to try again.
     if error.status < 500 and headers.get(b"sec-fetch-site") != b"same-origin":
@@ -42,6 +43,8 @@ def refuse(error: ApiError, scope: Scope, recorder: Recorder) -> Response:
 
 
 class Guard:
+    """Wraps an app, and lets through only the requests that may reach it."""
+
     def __init__(
         self, app: ASGIApp, settings: Callable[[], Settings], recorder: Recorder, is_ollama: bool
     ) -> None:
@@ -83,7 +86,10 @@ def _host_name(host: str) -> str:
 
 
 def _check_host(headers: Headers, settings: Settings) -> None:
-    """A page on another site can point its own name at this machine."""
+    """Refuses a foreign Host where there is no key.
+
+    A page on another site can point its own name at this machine.
+    """
     if settings.api_keys or b"host" not in headers:
         return
     name = _host_name(headers[b"host"].decode("latin-1"))
@@ -97,7 +103,7 @@ def _check_host(headers: Headers, settings: Settings) -> None:
 
 
 def _permitted_origin(headers: Headers, settings: Settings) -> bytes | None:
-    """The other site that is calling, if it is listed."""
+    """Returns the other site that is calling, if it is listed."""
     if (origin := headers.get(b"origin")) is None:
         return None
     name = origin.decode("latin-1").lower()
@@ -140,7 +146,10 @@ def _check_key(path: str, headers: Headers, settings: Settings) -> None:
 
 
 def _matches(sent: Iterable[bytes], keys: tuple[str, ...]) -> bool:
-    """Digests are all of one length, and every pair is compared, so timing tells nothing."""
+    """Tells whether one of the keys that were sent is a known one.
+
+    Digests are all of one length, and every pair is compared, so timing tells nothing.
+    """
     matched = False
     for digest in [hashlib.sha256(key).digest() for key in sent if key] if keys else ():
         for known in _digests(keys):

@@ -10,6 +10,7 @@ _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "image", "document")
 
 
 def dialect_of(call: Call) -> Dialect:
+    """Returns the dialect that a request's fields and headers point to."""
     request = call.body.look()
     if "messages" in request:
         is_anthropic = b"anthropic-version" in call.headers or _looks_anthropic(request)

@@ -25,7 +25,10 @@ class Probed:
         self._has_begun = True
 
     def _look_for_reset(self, next_delay: float) -> None:
-        """The loop reads no more from this socket, and so would not notice."""
+        """Ends the connection if its client has reset it, and otherwise looks again later.
+
+        The loop reads no more from this socket, and so would not notice.
+        """
         if self._transport.is_closing():
             return
         connection = self._transport.get_extra_info("socket")

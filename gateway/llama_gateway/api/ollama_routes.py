@@ -30,6 +30,7 @@ _REMEDIES = {
 
 
 def ollama_routes(pool: Pool) -> APIRouter:
+    """Returns the routes that list, show and pull models."""
     router, started = APIRouter(), datetime.now(UTC).isoformat()
 
     def entry(name: str, model: Model) -> Json:

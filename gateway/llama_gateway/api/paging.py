@@ -17,6 +17,7 @@ _LARGEST_PAGE = 1000
 
 
 async def page_of_requests(journal: Journal, asked: Mapping[str, str]) -> Json:
+    """Returns the rows that a query string asks for, and where the next page begins."""
     equal: dict[str, object] = {key: asked[key] for key in FILTERS if key in asked}
     if "status" in asked:
         equal["status"] = int(_number(asked, "status", 0, 999))
@@ -38,6 +39,7 @@ async def page_of_requests(journal: Journal, asked: Mapping[str, str]) -> Json:
 
 
 async def usage_since(journal: Journal, asked: Mapping[str, str]) -> Json:
+    """Returns each client's account since the time that a query string gives."""
     since = _number(asked, "since", time.time() - DAY, math.inf)
     return {"since": since, "clients": await in_thread(lambda: accounts(journal.rows_since(since)))}
 

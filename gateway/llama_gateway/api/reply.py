@@ -23,6 +23,7 @@ _STREAM_HEADERS = [
 
 
 def error_headers(error: ApiError) -> dict[str, str]:
+    """Returns the headers that tell a client whether to try again."""
     if error.status == 503:
         return {"retry-after": "5"}
     if error.status == 401:
@@ -33,6 +34,8 @@ def error_headers(error: ApiError) -> dict[str, str]:
 
 
 class HttpReply:
+    """Sends one reply, whole or as a stream, and keeps a silent stream alive."""
+
     def __init__(self, send: Send, record: RequestRecord) -> None:
         self.is_complete = False
         self._send, self._record = send, record
@@ -43,7 +46,10 @@ class HttpReply:
         self._keep_alives = ExitStack()
 
     def write_with(self, writer: Writer, *, streamed: bool) -> None:
-        """Headers wait for the engine's verdict, but not for so long that a proxy gives up."""
+        """Sets the writer of the reply's dialect.
+
+        Headers wait for the engine's verdict, but not for so long that a proxy gives up.
+        """
         self._writer = writer
         if streamed:
             timer = asyncio.get_running_loop().call_later(VERDICT_WAIT, self._start_keeping_alive)
@@ -91,7 +97,10 @@ class HttpReply:
             await self._end(dialect.error_event(error, self._writer.error_fields()), error.status)
 
     async def _end(self, body: bytes, status: int) -> None:
-        """In pieces, each of which waits for the reader, so that one who is cut off is seen."""
+        """Sends the rest of the reply.
+
+        It goes in pieces, each of which waits for the reader, so that one who is cut off is seen.
+        """
         self.close()
         last = max(len(body) - 1, 0) // _PIECE * _PIECE
         for start in range(0, last, _PIECE):

@@ -38,6 +38,7 @@ _PAGE_HEADERS = {
 
 
 def build_routes(pool: Pool, monitor: Monitor, updater: Updater, pauses: Pauses) -> FastAPI:
+    """Returns the app for the main address's routes that reach no model."""
     hint = "The OpenAI API is under /v1, and the dashboard at /."
     return _app(
         pool,
@@ -51,6 +52,7 @@ def build_routes(pool: Pool, monitor: Monitor, updater: Updater, pauses: Pauses)
 
 
 def build_ollama_routes(pool: Pool, monitor: Monitor) -> FastAPI:
+    """Returns the app for the Ollama address's routes that reach no model."""
     hint = "This address serves Ollama's API under /api, and OpenAI's under /v1."
     return _app(pool, hint, _public(pool, monitor), ollama_routes(pool))
 

@@ -20,6 +20,8 @@ _MOST_UNSENT = 128 * 1024
 
 
 class Server(uvicorn.Server):
+    """Runs uvicorn with the gateway's guards, and leaves the signals to the gateway."""
+
     def __init__(
         self,
         app: ASGIApp,
@@ -50,6 +52,7 @@ class Server(uvicorn.Server):
 def listen(
     address: Address, remedy: str = "Choose another address with --listen HOST:PORT."
 ) -> socket.socket:
+    """Returns a socket that listens on the address, or raises with the remedy."""
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
         listener = socket.create_server(address, family=family, backlog=2048)
@@ -64,7 +67,10 @@ def listen(
 
 
 def raise_open_files_limit() -> None:
-    """At the usual 1,024, idle clients could leave no descriptor for reaching the engine."""
+    """Raises this process's limit on open files.
+
+    At the usual 1,024, idle clients could leave no descriptor for reaching the engine.
+    """
     if sys.platform == "win32":
         return
     import resource

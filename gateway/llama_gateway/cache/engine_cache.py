@@ -13,6 +13,8 @@ from llama_gateway.cache.slots import Slots
 
 @dataclass(frozen=True)
 class EngineCache:
+    """The slots of one engine, with every store from which they can be filled."""
+
     slots: Slots
     engine_ram: EngineRam
     ram: RamFiles | None

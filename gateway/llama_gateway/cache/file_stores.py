@@ -60,7 +60,10 @@ class FileStore(StateStore[StoredState]):
 
     @property
     def takes_more(self) -> bool:
-        """False for a minute after a failed save, so that a broken disk slows no request."""
+        """Whether to save now.
+
+        After a failure it waits a minute, so a broken disk slows no request.
+        """
         return self.is_open and now() >= self._resting_until
 
     async def load(self, state: StoredState, slot: int) -> int | None:

@@ -152,11 +152,13 @@ class StoredState(State):
 
 
 def stamp_of(path: Path) -> Stamp:
+    """Returns what shows that a file has been changed, without reading it."""
     stat = path.stat()
     return stat.st_size, stat.st_ino, stat.st_mtime_ns, change_time_ns(stat)
 
 
 def checksum_of(path: Path) -> int:
+    """Reads a whole file, and returns its CRC-32."""
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 20):

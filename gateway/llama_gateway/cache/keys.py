@@ -12,6 +12,7 @@ hf-repo-draft template jinja"""
 
 
 def state_key(name: str, plan: Plan, folder: Path) -> str:
+    """Returns a name for all that must be the same for a saved state to fit a launch."""
     flags = [flag for flag in plan.flags if any(word in flag.name for word in _WORDS.split())]
     named = [part for flag in flags for value in flag.values for part in value.split(",")]
     variables = {key: value for key, value in plan.model.env.items() if key.startswith("LLAMA_")}
@@ -24,7 +25,10 @@ def state_key(name: str, plan: Plan, folder: Path) -> str:
 
 
 def _identity(folder: Path, text: str) -> str | None:
-    """An adapter can be replaced under its old name, which may have a scale after it."""
+    """Returns a name for the content of the file that a flag's value names.
+
+    An adapter can be replaced under its old name, which may have a scale after it.
+    """
     for name in (text, text.rpartition(":")[0]):
         with suppress(OSError, ValueError):
             if (folder / name).is_file():

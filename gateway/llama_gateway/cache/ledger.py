@@ -16,7 +16,10 @@ class _Written(BaseModel):
 
 
 class Ledger:
-    """It is read anew each time, since another gateway may share the folder."""
+    """Counts the bytes that the cache has written to disk.
+
+    It is read anew each time, since another gateway may share the folder.
+    """
 
     def __init__(self, state_dir: Path) -> None:
         self._path = state_dir / "warm-writes.json"

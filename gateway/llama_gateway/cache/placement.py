@@ -31,6 +31,8 @@ class Save:
 
 @dataclass(frozen=True)
 class Erase:
+    """Empty a slot."""
+
     slot: int
 
 
@@ -41,6 +43,8 @@ class Park:
 
 @dataclass(frozen=True)
 class Load:
+    """Bring a saved state into a slot."""
+
     file: StoredState
     slot: int | None
     """None for the slot that `Park` emptied."""
@@ -67,6 +71,8 @@ Step = Save | Erase | Park | Load | Run | AskEngine
 
 @dataclass(frozen=True)
 class Request:
+    """What placement needs to know of a request."""
+
     prompt: Prompt
     is_urgent: bool = False
     can_be_placed: bool = True

@@ -25,6 +25,8 @@ _MOST_FILES = 256
 
 
 class RamFiles(FileStore):
+    """Keeps states as files in a tmpfs, within the budget for RAM."""
+
     def __init__(
         self,
         slots: Slots,
@@ -48,7 +50,10 @@ class RamFiles(FileStore):
     async def put(
         self, slot: int, *, wanted_next: StoredState | None = None, may_wait_for_disk: bool = True
     ) -> int | None:
-        """`wanted_next` is about to be loaded, so it is the last to make way."""
+        """Saves a slot's state to a file in RAM.
+
+        `wanted_next` is about to be loaded, so it is the last to make way.
+        """
         state = self._slots.held[slot]
         if not state or not self.takes_more:
             return None

@@ -14,6 +14,8 @@ _WORDS = ("cache-type", "flash", "kv", "parallel", "rope", "yarn", "lora", "vect
 
 
 class OldFile(NamedTuple):
+    """A saved state of the first format, which has no record beside it."""
+
     path: Path
     key: str
     messages: int
@@ -32,6 +34,7 @@ class OldFile(NamedTuple):
 
 
 def old_key(name: str, plan: Plan) -> str:
+    """Returns the key under which the first format kept this launch's files."""
     flags = [(f.name, f.values) for f in plan.flags if any(word in f.name for word in _WORDS)]
     identity = (name, plan.profile.identity, plan.binary.identity)
     return fingerprint(identity, sorted(flags), bool(plan.draft))

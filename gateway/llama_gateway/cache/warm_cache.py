@@ -113,6 +113,8 @@ class Surroundings:
 
 
 class WarmCache:
+    """Keeps one model's conversations through each launch, and places its requests in slots."""
+
     def __init__(self, config: ModelConfig, around: Surroundings) -> None:
         self._config, self._around, self._name = config, around, config.name
         self._shared, self._disk = around.shared, around.shared.disk

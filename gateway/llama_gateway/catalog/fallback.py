@@ -16,6 +16,7 @@ def fallback_path() -> Path:
 
 
 def fetch_fallback() -> Path:
+    """Returns the stand-in model's file, which is downloaded and converted if need be."""
     target = fallback_path()
     if target.exists():
         return target

@@ -11,6 +11,8 @@ from llama_gateway.config.settings import BUILT_IN_MODES, Mode
 
 
 class Family(BaseModel, frozen=True):
+    """The sampling that a model's publisher recommends for each mode."""
+
     name: str = "unknown"
     efforts: tuple[str, ...] = ()
     modes: dict[str, Mode] = {}
@@ -20,7 +22,10 @@ _HEADER_NAMES = {"temp": "temperature", "penalty_repeat": "repeat_penalty"}
 
 
 def family_in(header: Header) -> Family:
-    """An unknown one gets the values that its publisher wrote into the file."""
+    """Returns the family of a model's architecture.
+
+    An unknown one gets the values that its publisher wrote into the file.
+    """
     if (family := _FAMILIES.get(header.architecture, Family())).modes:
         return family
     values = {}

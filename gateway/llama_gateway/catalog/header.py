@@ -31,6 +31,8 @@ _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 @dataclass(frozen=True)
 class Header:
+    """What a GGUF file says about itself: its metadata, and the sizes of its tensors."""
+
     metadata: Mapping[str, Any]
     tensor_bytes: Mapping[str, int]
     vocabulary_size: int = 0
@@ -43,7 +45,7 @@ class Header:
         return str(self.metadata.get("general.architecture", ""))
 
     def get(self, key: str, default: Any = 0) -> Any:
-        """One of the architecture's own values."""
+        """Returns one of the architecture's own values."""
         return self.metadata.get(f"{self.architecture}.{key}", default)
 
     @property
@@ -56,7 +58,10 @@ class Header:
 
     @property
     def mtp_blocks(self) -> int:
-        """Some conversions keep the count and drop the tensors."""
+        """The number of MTP blocks that the file really holds.
+
+        Some conversions keep the count and drop the tensors.
+        """
         has_tensors = any(".nextn." in name for name in self.tensor_bytes)
         return int(self.get("nextn_predict_layers")) if has_tensors else 0
 
@@ -66,7 +71,10 @@ class Header:
 
 
 def split_parts(name: str) -> list[str]:
-    """The names of all parts of a split model, given any one. An unsplit file is its only part."""
+    """Returns the names of all parts of a split model, given any one.
+
+    An unsplit file is its only part.
+    """
     if not (match := _SPLIT.fullmatch(name)):
         return [name]
     return [f"{match[1]}-{n:05}-of-{match[2]}.gguf" for n in range(1, max(int(match[2]), 1) + 1)]
@@ -77,12 +85,16 @@ def read_header(parts: Sequence[Path]) -> Header:
 
 
 def joined(parts: Sequence[Header]) -> Header:
+    """Returns one header for all the parts of a split model."""
     tensors = {name: size for part in parts for name, size in part.tensor_bytes.items()}
     return replace(parts[0], tensor_bytes=tensors)
 
 
 def read_header_in_pieces(name: str, size: int, read: Callable[[int, int], bytes]) -> Header:
-    """Nothing says how long a header is, so ever more is read until it is whole."""
+    """Reads a header through a function that gives ranges of the file.
+
+    Nothing says how long a header is, so ever more is read until it is whole.
+    """
     data = read(0, min(_FIRST_PIECE, size))
     while data.startswith(b"GGUF"):
         with suppress(*_DAMAGE):

@@ -42,6 +42,8 @@ _patiently = tenacity.retry(
 
 
 class RemoteFile(NamedTuple):
+    """One file on the hub, at one commit."""
+
     repo: str
     name: str
     url: str
@@ -64,7 +66,7 @@ class RemoteFile(NamedTuple):
 
 
 def listing(source: HubFile) -> tuple[list[str], str]:
-    """The repository's files, and their commit."""
+    """Returns the repository's files, and their commit."""
     from huggingface_hub import HfApi
 
     with _hub_errors(source.repo):
@@ -74,6 +76,7 @@ def listing(source: HubFile) -> tuple[list[str], str]:
 
 
 def find_remote(source: HubFile, *, projector: bool = False) -> Resolved:
+    """Asks the hub which files a name stands for."""
     names, commit = listing(source)
     files = naming.choose_files(source, names, projector=projector)
     if not (source.file or source.revision):
@@ -91,7 +94,10 @@ def find_remote(source: HubFile, *, projector: bool = False) -> Resolved:
 
 
 def find_cached(source: HubFile, *, projector: bool = False) -> list[Path]:
-    """The files, if all are here. For a name that the hub was never asked about, a guess."""
+    """Returns a name's files if all are here.
+
+    If the hub was never asked about it, that is a guess.
+    """
     known = hub_cache.known_names(source.repo)
     if resolved := known.get(hub_cache.key_of(source, projector)):
         return hub_cache.paths_of(source.repo, resolved.commit, resolved.files)
@@ -135,7 +141,7 @@ def _fetch(source: HubFile, projector: bool) -> list[Path]:
 
 
 def find_draft(source: HubFile, *, may_download: bool) -> Path | None:
-    """The separate MTP file of a model that has been fetched."""
+    """Returns the separate MTP file of a model that has been fetched."""
     known = hub_cache.known_names(source.repo).get(hub_cache.key_of(source, False))
     if not (known and known.draft):
         return None
@@ -146,6 +152,7 @@ def find_draft(source: HubFile, *, may_download: bool) -> Path | None:
 
 
 def locate(repo: str, name: str, revision: str | None) -> RemoteFile:
+    """Asks the hub for a file's size, commit and checksum."""
     import huggingface_hub as hub
 
     with _hub_errors(repo):
@@ -159,6 +166,8 @@ def locate(repo: str, name: str, revision: str | None) -> RemoteFile:
 
 
 def read_range(file: RemoteFile, start: int, end: int) -> bytes:
+    """Returns a part of a file on the hub."""
+
     @_patiently
     def read() -> bytes:
         headers, data = _headers() | {"Range": f"bytes={start}-{end - 1}"}, bytearray()
@@ -175,6 +184,7 @@ def read_range(file: RemoteFile, start: int, end: int) -> bytes:
 
 
 def download(source: HubFile, names: Sequence[str], revision: str | None = None) -> list[Path]:
+    """Downloads files into the hub's cache, and returns their paths."""
     files = [locate(source.repo, name, revision) for name in names]
     with _hub_errors(source.repo):
         if needed := sum(file.bytes_missing for file in files):
@@ -222,6 +232,7 @@ def _headers() -> dict[str, str]:
 
 
 def require_space(folder: Path, needed: int, remedy: str) -> None:
+    """Raises, with the remedy, unless a folder's disk has so many bytes free."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if (free := shutil.disk_usage(existing).free) < needed:
         raise SetupError(

@@ -12,6 +12,8 @@ from llama_gateway.state import read_record, write_record
 
 
 class Resolved(BaseModel, frozen=True):
+    """The files that one name was found to stand for."""
+
     commit: str
     files: list[str]
     draft: str | None = None
@@ -25,6 +27,7 @@ class Names(BaseModel):
 
 
 def root() -> Path:
+    """Returns the folder into which files are downloaded."""
     from huggingface_hub import constants
 
     return Path(os.environ.get("LLAMA_CACHE") or constants.HF_HUB_CACHE).expanduser().absolute()
@@ -41,7 +44,7 @@ def folder_of(repo: str, under: Path | None = None) -> Path:
 
 
 def snapshots(repo: str) -> dict[Path, list[str]]:
-    """Newest first. A snapshot lists a file only once it is complete."""
+    """Returns each snapshot of a repository with its complete GGUF files, newest first."""
     found = [path for under in _roots() for path in folder_of(repo, under).glob("snapshots/*")]
     return {
         path: [f.relative_to(path).as_posix() for f in path.rglob("*.gguf") if f.exists()]
@@ -50,7 +53,7 @@ def snapshots(repo: str) -> dict[Path, list[str]]:
 
 
 def paths_of(repo: str, commit: str, names: list[str]) -> list[Path]:
-    """If all of them are here."""
+    """Returns the paths of a commit's files if all of them are here, and otherwise none."""
     for under in _roots():
         paths = [folder_of(repo, under) / "snapshots" / commit / name for name in names]
         if all(map(Path.exists, paths)):
@@ -67,11 +70,13 @@ def key_of(source: HubFile, projector: bool) -> str:
 
 
 def remember(source: HubFile, projector: bool, resolved: Resolved) -> None:
+    """Stores what a name stands for, so that it needs no network from now on."""
     names = known_names(source.repo) | {key_of(source, projector): resolved}
     write_record(folder_of(source.repo) / "llama-gateway.json", Names(names=names))
 
 
 def link(blob: Path, path: Path) -> None:
+    """Puts a downloaded blob into its snapshot."""
     path.parent.mkdir(parents=True, exist_ok=True)
     path.unlink(missing_ok=True)
     try:

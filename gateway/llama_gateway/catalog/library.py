@@ -18,11 +18,13 @@ _SIDE_ARCHITECTURE = re.compile(r"^(clip|controlvector|dflash|dspark|eagle)|assi
 
 
 def name_for(source: Path | HubFile) -> str:
+    """Returns the name that a model gets from its file."""
     name = source.name if isinstance(source, Path) else source.file or source.repo
     return re.sub(r"(?i)(-\d{5}-of-\d{5})?[.-]gguf$", "", PurePosixPath(name).name)
 
 
 def kind_in(header: Header) -> str:
+    """Returns whether a header is that of a chat, an embedding or a rerank model."""
     pooling = header.get("pooling_type")
     if pooling == _RANK_POOLING or any(name.startswith("cls.") for name in header.tensor_bytes):
         return "rerank"
@@ -30,7 +32,10 @@ def kind_in(header: Header) -> str:
 
 
 def entry_for(source: Path | HubFile) -> dict[str, Any]:
-    """It raises if there is no such model."""
+    """Reads a model's header, and returns its entry for a config.
+
+    Raises if there is no such model.
+    """
     if isinstance(source, HubFile):
         if cached := hub.find_cached(source):
             return entry_of(source, read_header(cached))
@@ -44,11 +49,13 @@ def entry_for(source: Path | HubFile) -> dict[str, Any]:
 
 
 def entry_of(source: Path | HubFile, header: Header | None) -> dict[str, Any]:
+    """Returns a config's entry for a model whose header may be unknown."""
     kind = kind_in(header) if header else "chat"
     return {"model": str(source)} | ({"context": "auto"} if kind == "chat" else {"kind": kind})
 
 
 def scan_folder(folder: Path) -> Imported:
+    """Returns the models in a folder and in those inside it."""
     imported, used = Imported(), set[str]()
     files = sorted(path for path in folder.rglob("*") if path.suffix.lower() == ".gguf")
     for file in files:
@@ -76,7 +83,7 @@ def scan_folder(folder: Path) -> Imported:
 
 
 def _projector_of(model: Path, header: Header) -> Path | None:
-    """One that suits its width, and is named for it or has no other model beside it."""
+    """Returns the projector beside a model: one of its width, named for it or beside no other."""
     if kind_in(header) != "chat":
         return None
     beside = sorted(path for path in model.parent.glob("*.gguf"))
@@ -125,6 +132,6 @@ def _may_chat(path: Path) -> bool:
 
 
 def _family(path: Path) -> str:
-    """Its name, without what tells its quants and its projector apart."""
+    """Returns a file's name without what tells its quants and its projector apart."""
     name = name_for(path).replace(naming.quant_of(path.name) or "", "")
     return re.sub(r"mmproj|model|[^a-z0-9]", "", name.lower())

@@ -10,6 +10,7 @@ from llama_gateway.config.source import HubFile
 
 
 def files_here(source: Path | HubFile | None, *, projector: bool = False) -> list[Path]:
+    """Returns those of a source's files that are on this machine."""
     if isinstance(source, HubFile):
         return hub.find_cached(source, projector=projector)
     parts = [source.with_name(name) for name in split_parts(source.name)] if source else []
@@ -17,12 +18,14 @@ def files_here(source: Path | HubFile | None, *, projector: bool = False) -> lis
 
 
 def files_of(model: ModelSettings) -> list[Path]:
+    """Returns every file on this machine that a model uses."""
     source = model.model
     draft = hub.find_draft(source, may_download=False) if isinstance(source, HubFile) else None
     return [*files_here(source), *files_here(model.mmproj, projector=True), *filter(None, [draft])]
 
 
 def describe_files(model: ModelSettings) -> dict[str, Any]:
+    """Returns a model's source, path, size and kind, as `models list` shows them."""
     parts = files_here(model.model)
     local = None if isinstance(model.model, HubFile) else str(model.model)
     return {

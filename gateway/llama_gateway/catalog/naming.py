@@ -25,7 +25,7 @@ def quant_of(name: str) -> str | None:
 
 
 def whole_files(names: Sequence[str], *, projector: bool = False) -> list[list[str]]:
-    """The parts of each model, or of each projector, that has all of its parts."""
+    """Returns the parts of each model, or of each projector, that has all of its parts."""
     is_wanted, present = is_projector if projector else is_model, set(names)
     return [
         parts
@@ -36,7 +36,7 @@ def whole_files(names: Sequence[str], *, projector: bool = False) -> list[list[s
 
 
 def choose_files(source: HubFile, names: Sequence[str], *, projector: bool = False) -> list[str]:
-    """One file, all parts of a split model, or none."""
+    """Returns the file that a name means, all parts of a split model, or none."""
     if source.file:
         return parts if set(parts := split_parts(source.file)) <= set(names) else []
     offered = whole_files(names, projector=projector)
@@ -55,7 +55,10 @@ def _matches(offered: list[list[str]], quants: Sequence[str], before: str) -> It
 
 
 def choose_as_first_release(source: HubFile, names: Sequence[str], *, projector: bool) -> list[str]:
-    """So that a name keeps the file which it was given then. It took the shortest name."""
+    """Returns the file that the first release chose, so that a name keeps it.
+
+    That took the shortest.
+    """
     offered = whole_files(names, projector=projector)
     quant = re.escape(source.quant or ("F16" if projector else _DEFAULT_QUANTS[0]))
     ending = re.compile(rf"(^|[-_./]){quant}(-\d{{5}}-of-\d{{5}})?\.gguf$", re.IGNORECASE)
@@ -65,7 +68,7 @@ def choose_as_first_release(source: HubFile, names: Sequence[str], *, projector:
 
 
 def choose_draft(model: str, names: Sequence[str]) -> str | None:
-    """The separate MTP file: the nearest in folder, and then in quant."""
+    """Returns the separate MTP file: the nearest in folder, and then in quant."""
     folder, quant = PurePosixPath(model).parent, (quant_of(model) or "").upper()
 
     def distance(name: str) -> tuple[int, bool, int]:

@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Profile:
+    """A model's files, with what their headers and their template say."""
+
     path: str
     header: Header | None = None
     """None while the file is still on the hub."""
@@ -61,7 +63,7 @@ def _identity(files: Iterable[Path]) -> str:
 
 
 def resolve_profile(model: ModelSettings, folder: Path, *, download: bool) -> Profile:
-    """Find the model's files and read them. It blocks, for a long time if it downloads."""
+    """Finds a model's files and reads them. It blocks, for a long time if it downloads."""
     parts, notes = _model_files(model, download)
     projector = _files(model.mmproj, download, projector=True) if model.mmproj else []
     projector_name = str(projector[0] if projector else model.mmproj) if model.mmproj else None

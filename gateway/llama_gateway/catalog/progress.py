@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class Progress(tqdm):  # type: ignore[misc]
+    """One download's progress, which `status` can show and an unload can cancel."""
+
     _lock = threading.RLock()  # Or tqdm would make one that works across processes.
     monitor_interval = 0
 
@@ -64,7 +66,7 @@ class Progress(tqdm):  # type: ignore[misc]
 
     @contextmanager
     def reading_from(self, connection: socket.socket) -> Iterator[None]:
-        """So that cancelling need not wait for a silent server."""
+        """Notes a download's socket, so that cancelling need not wait for a silent server."""
         self._connection = connection
         try:
             self.rest(0)

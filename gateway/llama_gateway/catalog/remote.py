@@ -11,6 +11,7 @@ from llama_gateway.config.source import HubFile
 
 
 def read_remote_header(repo: str, parts: Sequence[str], commit: str) -> Header:
+    """Returns the header of a model on the hub, read by range requests."""
     files = [hub.locate(repo, name, commit) for name in parts]
     return joined(
         [read_header_in_pieces(f.name, f.size, partial(hub.read_range, f)) for f in files]
@@ -18,7 +19,10 @@ def read_remote_header(repo: str, parts: Sequence[str], commit: str) -> Header:
 
 
 def quants_of(source: HubFile, known: Header) -> dict[HubFile, Header]:
-    """Each header is megabytes, so the `known` one is scaled to the size of each file."""
+    """Returns a header for each quant in a repository.
+
+    Each header is megabytes, so the `known` one is scaled to the size of each file.
+    """
     names, commit = hub.listing(source)
     offered = naming.whole_files(names)
 

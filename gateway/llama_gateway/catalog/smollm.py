@@ -13,6 +13,7 @@ FILES = ("model.safetensors", "config.json", "tokenizer.json", "tokenizer_config
 
 
 def write_gguf(folder: Path, target: Path) -> None:
+    """Converts SmolLM2's downloaded files into one GGUF file."""
     config, tokenizer, tokenizer_config = (json.loads((folder / n).read_bytes()) for n in FILES[1:])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(target, "llama")

@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 
 def status_of(error: BaseException | None) -> int | None:
-    """The hub's client raises the errors of whichever HTTP library its release uses."""
+    """Returns the HTTP status behind an error, if there is one.
+
+    The hub's client raises the errors of whichever HTTP library its release uses.
+    """
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
@@ -52,7 +55,10 @@ def transfer(
     headers: Mapping[str, str] | None = None,
     busy: Collection[int] = BUSY,
 ) -> None:
-    """From the file's position on. A connection may be lost any number of times, if each gains."""
+    """Downloads the rest of a file, from its present position.
+
+    The connection may be lost any number of times, as long as each one gains something.
+    """
     furthest, fruitless = file.tell(), 0
 
     def is_hopeless(attempt: tenacity.RetryCallState) -> bool:

@@ -1,4 +1,8 @@
-"""The command line. Each command imports what it needs when it runs, so that all start quickly."""
+"""The command line, with one file for each command.
+
+Read `serve.py` first. A command imports what it needs when it runs, so that all start quickly. It
+reaches a running gateway only over HTTP, through `remote.py`.
+"""
 
 import sys
 from typing import Annotated
@@ -78,6 +82,7 @@ def _options(
 
 
 def main() -> None:
+    """Runs a command, and prints a foreseen error as one message."""
     # httpx would load a command line of its own, which takes 7 MiB and a tenth of a second.
     sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
     make_output_safe()

@@ -28,6 +28,8 @@ _CLAUDE_SETTINGS = json.dumps({"permissions": {"disableAutoMode": "disable"}})
 
 @dataclass(frozen=True)
 class Setup:
+    """What points one agent at the gateway: for `connect` to print, and for `launch` to use."""
+
     text: str
     """For the user to keep."""
     variables: dict[str, str]
@@ -42,6 +44,8 @@ class Setup:
 
 @dataclass(frozen=True)
 class Agent:
+    """A coding agent that the gateway can set up."""
+
     title: str
     package: str
     first_prompt: int

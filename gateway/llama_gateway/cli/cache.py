@@ -1,3 +1,5 @@
+"""The commands under `cache`."""
+
 import json
 from datetime import datetime
 from typing import TYPE_CHECKING

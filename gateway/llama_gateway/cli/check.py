@@ -1,3 +1,5 @@
+"""The command `check`."""
+
 import json
 import textwrap
 from typing import Any

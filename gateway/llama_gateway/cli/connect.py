@@ -1,3 +1,5 @@
+"""The command `connect`."""
+
 import sys
 from enum import StrEnum
 from typing import Annotated

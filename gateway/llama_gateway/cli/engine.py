@@ -125,7 +125,10 @@ def _download(
     *,
     insists: bool = False,
 ) -> "Build":
-    """conda-forge's slower build never takes the place of a faster one."""
+    """Installs a release's build, or conda-forge's where the releases cannot be had.
+
+    conda-forge's slower build never takes the place of a faster one.
+    """
     from llama_gateway.launch.builds.finding import engine_on_path
     from llama_gateway.launch.builds.install import install_fallback, install_release
     from llama_gateway.launch.builds.setbacks import notice_on

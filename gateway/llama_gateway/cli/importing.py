@@ -29,6 +29,7 @@ from llama_gateway.terminal import printable
 
 
 def imported_config(path: Path) -> str:
+    """Returns the text of a config made from another program's, and prints what was left out."""
     defaults = ConfigSource.choose(STARTER).load()
     if not (kind := kind_of(path)):
         raise ConfigError(
@@ -66,7 +67,10 @@ def _read(path: Path, kind: Foreign, defaults: Settings) -> Imported:
 
 
 def _vet(name: str, entry: dict[str, Any], imported: Imported, defaults: Settings) -> None:
-    """One flag that the engine refuses would keep the whole gateway from starting."""
+    """Takes the flags that the engine refuses out of an entry.
+
+    One flag that the engine refuses would keep the whole gateway from starting.
+    """
     if not (flags := parse_command(entry.get("args", ()))[0]) and "engine" not in entry:
         return
     try:
@@ -111,7 +115,7 @@ def _add_projector(name: str, imported: Imported) -> None:
 
 
 def _put_a_present_model_first(imported: Imported) -> None:
-    """The first is the default."""
+    """Moves the models whose files are missing to the end, since the first is the default."""
     for name, entry in list(imported.models.items()):
         file = ModelSettings.model_validate(entry).model
         if isinstance(file, Path) and not file.exists():

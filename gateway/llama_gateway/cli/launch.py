@@ -1,3 +1,5 @@
+"""The command `launch`."""
+
 import os
 import signal
 import subprocess

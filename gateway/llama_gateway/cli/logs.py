@@ -1,3 +1,5 @@
+"""The command `logs`."""
+
 from typing import Annotated
 from urllib.parse import quote
 

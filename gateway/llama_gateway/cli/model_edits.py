@@ -23,6 +23,7 @@ from llama_gateway.state import cache_dir, once_released, write_atomically
 
 
 def add_model(word: str, name: str | None, config: str | None) -> None:
+    """Puts a model into the config, which is created if the user has none."""
     source, path = source_in(word), find_config(config)
     entry, name = library.entry_for(source), name or library.name_for(source)
     if not config and path in recipes().values() and not user_config_path().exists():
@@ -38,6 +39,7 @@ def add_model(word: str, name: str | None, config: str | None) -> None:
 
 
 def remove_model(name: str, config: str | None, *, deletes: bool, asks: bool) -> None:
+    """Takes a model and its aliases out of the config, and perhaps deletes its files."""
     with _editing(path := find_config(config)) as (settings, document):
         if name not in settings.models:
             raise ConfigError(f"{path} has no model {name}; {nearest(name, settings.models)}")

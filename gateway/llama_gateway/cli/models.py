@@ -1,3 +1,5 @@
+"""The commands under `models`."""
+
 import json
 from typing import Annotated
 from urllib.parse import quote

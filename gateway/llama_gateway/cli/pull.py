@@ -1,3 +1,5 @@
+"""The command `pull`."""
+
 from llama_gateway.cli import options
 
 

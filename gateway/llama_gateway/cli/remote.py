@@ -11,6 +11,8 @@ from llama_gateway.errors import ConfigError, GatewayError
 
 @dataclass(frozen=True)
 class Remote:
+    """A running server's address, with the key for it."""
+
     url: str
     key: str | None
 

@@ -19,6 +19,7 @@ from llama_gateway.launch.preparation import Facts, check_values
 
 
 def report_on(name: str, settings: Settings, *, asks_hub: bool = False) -> dict[str, Any]:
+    """Returns a model's command line, notes, warnings, errors and memory. It starts no model."""
     report: dict[str, Any] = {"argv": [], "notes": [], "warnings": [], "errors": [], "memory": None}
     report["fit"] = None
     model = settings.models[name]

@@ -1,3 +1,5 @@
+"""The command `serve`."""
+
 import sys
 from typing import Annotated
 

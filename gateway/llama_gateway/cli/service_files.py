@@ -57,6 +57,8 @@ class Service(NamedTuple):
 
 
 class ServiceFile(NamedTuple):
+    """A service's file, its place, and how to start it."""
+
     text: str
     path: Path
     commands: list[str]
@@ -66,6 +68,7 @@ class ServiceFile(NamedTuple):
 
 
 def for_systemd(service: Service) -> ServiceFile:
+    """Returns a systemd user unit."""
     secrets = service.config_folder / "service.env"
     settings = [_for_unit(f"{name}={value}") for name, value in service.variables.items()]
     text = _UNIT.format(
@@ -84,6 +87,7 @@ def for_systemd(service: Service) -> ServiceFile:
 
 
 def for_launchd(service: Service) -> ServiceFile:
+    """Returns a launchd agent."""
     log = str(Path.home() / "Library/Logs/llama-gateway.log")
     agent = {
         "Label": "llama-gateway",
@@ -103,7 +107,10 @@ def for_launchd(service: Service) -> ServiceFile:
 
 
 def for_task_scheduler(service: Service) -> ServiceFile:
-    """A task has no variables of its own. It gets those of the user's account."""
+    """Returns a PowerShell script that registers a task for the user's logon.
+
+    A task has no variables of its own. It gets those of the user's account.
+    """
     text = _TASK.format(
         program=shell.literal(service.command[0]),
         arguments=shell.literal(subprocess.list2cmdline(service.command[1:])),

@@ -15,6 +15,7 @@ def literal(text: str) -> str:
 
 
 def quote(word: str) -> str:
+    """Quotes one word for the user's shell, if it needs that."""
     if not IS_POWERSHELL:
         return shlex.quote(word)
     return word if re.fullmatch(r"-*[A-Za-z][\w:/\\-]*", word) else literal(word)

@@ -38,6 +38,8 @@ _HERMES_TASKS = {
 
 @dataclass(frozen=True)
 class Offer:
+    """The names that a running gateway offers, with the chat model that a client is to use."""
+
     remote: Remote
     entries: list[Json]
     chat: Json
@@ -57,7 +59,7 @@ class Offer:
 
     @property
     def main(self) -> str:
-        """For an agent's own turns: the name that was asked for, if that has a mode."""
+        """The name for an agent's own turns: the one that was asked for, if that has a mode."""
         return str(self.chat["id"]) if self.chat["mode"] else self.in_mode("coding")
 
     @property
@@ -72,7 +74,7 @@ class Offer:
         return f"{self.chat['root']}:{mode}"
 
     def alias(self, priority: str, *, for_code: bool = False) -> str:
-        """A name for direct answers at this priority. Autocomplete's has the lowest cap."""
+        """Returns a name for direct answers at this priority. Autocomplete's has the lowest cap."""
         fitting = [
             entry
             for entry in self.entries

@@ -21,6 +21,7 @@ def source_in(word: str) -> Path | HubFile:
 def choose_config(
     config: str | None, words: Sequence[str], listen: str | None = None
 ) -> ConfigSource:
+    """Returns where the settings come from: a config, pasted flags, or one model's name."""
     first = words[0] if words else ""
     is_there = exists(first)  # noqa: PTH110 - Path raises on a long command line
     is_model = is_source(first) or (is_there and first.lower().endswith(".gguf"))

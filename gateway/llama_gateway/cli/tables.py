@@ -9,6 +9,7 @@ from llama_gateway.terminal import printable
 
 
 def print_table(rows: Sequence[Mapping[str, object]]) -> None:
+    """Prints rows under the keys of the first."""
     table = Table(box=None, pad_edge=False)
     for index, name in enumerate(rows[0] if rows else ()):
         table.add_column(name, justify="right" if index else "left")

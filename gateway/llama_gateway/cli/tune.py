@@ -1,3 +1,5 @@
+"""The command `tune`."""
+
 import json
 import logging
 import math

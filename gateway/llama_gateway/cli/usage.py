@@ -1,3 +1,5 @@
+"""The command `usage`."""
+
 import json
 import time
 from typing import Annotated

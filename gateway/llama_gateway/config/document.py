@@ -24,6 +24,8 @@ _MOST_VALUES = 200_000
 
 @dataclass(frozen=True)
 class Document:
+    """A YAML file as it was read, with its comments and its encoding."""
+
     path: Path
     text: str
     encoding: str
@@ -38,7 +40,7 @@ class Document:
         return dict(plain(self.tree))
 
     def locate(self, keys: Sequence[object]) -> str:
-        """`file:line` of the deepest of these nested keys that the file has."""
+        """Returns `file:line` of the deepest of these nested keys that the file has."""
         node: Any = self.tree
         line = 0
         for wanted in keys:
@@ -53,7 +55,7 @@ class Document:
 
 
 def read_text(path: Path) -> tuple[str, str]:
-    """With its encoding."""
+    """Returns a file's text, and its encoding."""
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -75,6 +77,7 @@ def _encoding_of(raw: bytes) -> str:
 
 
 def parse_mapping(text: str, origin: str) -> CommentedMap:
+    """Parses YAML that must be a mapping. An error names `origin` and the line."""
     text = re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
     # Text copied from a web page is indented with no-break spaces.
     text = re.sub(r"(?m)^[ \xa0]+|(?<=:)\xa0", lambda gap: " " * len(gap[0]), text)
@@ -100,7 +103,7 @@ def parse_mapping(text: str, origin: str) -> CommentedMap:
 
 
 def _line_of(text: str) -> str:
-    """`:LINE` of the first plain value that cannot be read alone, if there is one."""
+    """Returns `:LINE` of the first plain value that cannot be read alone, if there is one."""
     with suppress(Exception):
         for event in YAML().parse(text):
             if isinstance(event, ScalarEvent) and not event.style:
@@ -112,7 +115,10 @@ def _line_of(text: str) -> str:
 
 
 def _explain(error: MarkedYAMLError, line: str) -> str:
-    """The parser's own messages quote values, which may be keys."""
+    """Says in our own words why YAML could not be parsed.
+
+    The parser's own messages quote values, which may be keys.
+    """
     if isinstance(error, DuplicateKeyError):
         key = re.search(r'duplicate key "(.*?)"', str(error.problem))
         return f"`{key[1] if key else 'this key'}` is given twice; keep one"
@@ -129,7 +135,7 @@ def _explain(error: MarkedYAMLError, line: str) -> str:
 
 
 def plain(tree: Any) -> Any:
-    """The tree in built-in types."""
+    """Returns the tree in built-in types."""
     visited = count()
 
     def convert(node: Any, depth: int) -> Any:

@@ -16,6 +16,8 @@ from llama_gateway.errors import ConfigError
 
 
 def with_model(document: Document, name: str, entry: Mapping[str, Any]) -> Document:
+    """Returns a config with one more model. Its comments stay."""
+
     def insert(lines: list[str]) -> None:
         last = _span(document, lines, "models", list(document.tree["models"])[-1])
         yaml, text = YAML(), io.StringIO()
@@ -28,6 +30,7 @@ def with_model(document: Document, name: str, entry: Mapping[str, Any]) -> Docum
 
 
 def without(document: Document, section: str, name: str) -> Document:
+    """Returns a config without one model or alias. Its other comments stay."""
     key = next(key for key in document.tree[section] if str(key) == name)
 
     def delete(lines: list[str]) -> None:

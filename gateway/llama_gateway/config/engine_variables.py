@@ -46,7 +46,10 @@ _SWITCHES = {
 def absorb_variables(
     flags: Sequence[Flag], variables: Mapping[str, object]
 ) -> tuple[list[Flag], dict[str, object]]:
-    """The flags that variables add, and the variables that are left. A flag beats its variable."""
+    """Returns the flags that variables add, and the variables that are left.
+
+    A flag beats its variable.
+    """
     added, left = [], {}
     for variable, value in variables.items():
         key = str(variable).removeprefix(_PREFIX) if str(variable).startswith(_PREFIX) else ""

@@ -84,6 +84,7 @@ _TYPOGRAPHY = [
 
 
 def canonical(spelling: str) -> str:
+    """Returns the one name by which the gateway knows all spellings of a flag."""
     if spelling.startswith("--"):
         spelling = spelling.replace("_", "-")  # As the engine does.
     return _CANONICAL.get(spelling, spelling)
@@ -95,6 +96,8 @@ def spellings(name: str) -> list[str]:
 
 @dataclass(frozen=True)
 class Flag:
+    """One flag as it was spelled, with its values."""
+
     spelling: str
     values: tuple[str, ...] = ()
 
@@ -115,14 +118,14 @@ class Flag:
 
 
 def quote(word: str) -> str:
-    """The inverse of `split_words`, and also right for a POSIX shell."""
+    """Quotes a word so that `split_words`, or a POSIX shell, gives it back."""
     if re.fullmatch(r"[\w@%+=:,./-]+", word):
         return word
     return "'" + word.replace("'", "'\"'\"'") + "'"
 
 
 def split_words(text: str) -> list[str]:
-    """Split as a shell would, but keep the backslashes of Windows paths."""
+    """Splits text as a shell would, but keeps the backslashes of Windows paths."""
     text = text.replace("\r\n", "\n")
     for pattern, plain in _TYPOGRAPHY:
         text = pattern.sub(plain, text)
@@ -143,7 +146,9 @@ def split_words(text: str) -> list[str]:
 
 
 def words_of(args: object) -> list[str]:
-    """The words of `args`: a string, or a list whose items are words or whole `--flag value`s."""
+    """Returns the words of `args`: a string, or a list whose items are words or whole `--flag
+    value`s.
+    """
     if isinstance(args, str):
         return split_words(args)
     if not isinstance(args, list | tuple) or any(isinstance(a, dict | list) for a in args):
@@ -159,7 +164,7 @@ def words_of(args: object) -> list[str]:
 
 
 def parse_command(words: Sequence[str]) -> tuple[list[Flag], dict[str, str]]:
-    """The flags of a command line, and the variables set in front of it."""
+    """Returns the flags of a command line, and the variables set in front of it."""
     flags: list[Flag] = []
     variables = {}
     for word in words:
@@ -181,16 +186,18 @@ def flatten(flags: Iterable[Flag]) -> list[str]:
 
 
 def find(flags: Iterable[Flag], *names: str) -> Flag | None:
-    """The last flag with one of these canonical names, since the last one wins."""
+    """Returns the last flag with one of these canonical names, since the last one wins."""
     return next((flag for flag in reversed(list(flags)) if flag.name in names), None)
 
 
 def value_of(flags: Iterable[Flag], name: str, default: str = "") -> str:
+    """Returns the value of the last flag with this name."""
     flag = find(flags, name)
     return flag.value if flag else default
 
 
 def number_of(flags: Iterable[Flag], name: str, default: int) -> int:
+    """Returns the value of the last flag with this name, if that is a whole number."""
     value = value_of(flags, name)
     return int(value) if value and re.fullmatch(r"-?[0-9]{1,18}", value) else default
 

@@ -65,7 +65,7 @@ REFUSED = {
 
 
 def lift_flags(model: dict[str, Any]) -> dict[str, Any]:
-    """The model's keys, with those that `args` spells as flags moved out of it."""
+    """Returns the model's keys, with those that `args` spells as flags moved out of it."""
     flags, variables = parse_command(words_of(model.get("args") or []))
     for flag in flags:
         if flag.name in REFUSED:
@@ -177,7 +177,10 @@ class _Lifter:
 
 
 def _mapping_in(flag: Flag) -> object:
-    """Windows' shells drop its quotes or split it, and scripts escape or double them."""
+    """Returns the mapping that a flag's value spells.
+
+    Windows' shells drop its quotes or split it, and scripts escape or double them.
+    """
     text = " ".join(flag.values).strip().strip("'")
     with suppress(ValueError):
         return json.loads(text)

@@ -33,7 +33,7 @@ class Given:
 
 
 def layer(keys: Mapping[str, Any], origin: str | None = None) -> dict[str, Any]:
-    """Only `limits` is merged, key by key."""
+    """Marks each key with where it was given. Only `limits` is merged, key by key."""
     return {
         key: layer(value, origin)
         if key == "limits" and isinstance(value, dict)
@@ -64,7 +64,7 @@ class _Variables(EnvSettingsSource):
 def merge_layers(
     flags: dict[str, Any], file: Mapping[str, Any]
 ) -> tuple[dict[str, Any], dict[tuple[str, ...], str]]:
-    """The keys, still unchecked, and the origin of those that are not the file's."""
+    """Returns the keys, still unchecked, and the origin of those that are not the file's."""
 
     class Layers(BaseSettings):
         model_config = SettingsConfigDict(env_prefix=VARIABLE_PREFIX, extra="allow")

@@ -25,7 +25,10 @@ def user_config_path() -> Path:
 
 
 def find_config(name: str | None) -> Path:
-    """The file to use. The working directory is never searched: a config names a program."""
+    """Returns the config file to use.
+
+    The working folder is never searched, since a config names a program to run.
+    """
     name = name or os.environ.get(f"{VARIABLE_PREFIX}CONFIG")
     if not name:
         return user_config_path() if user_config_path().exists() else recipes()[STARTER]
@@ -59,7 +62,10 @@ class ConfigSource:
         return cls(pasted=pasted.keys, listen=listen)
 
     def load(self, document: Document | None = None) -> Settings:
-        """`document` is an edit of the file that is not written yet."""
+        """Reads and checks the settings.
+
+        `document` is an edit of the file that is not written yet.
+        """
         if self.file and not document:
             refuse_foreign(self.file)
             document = Document.read(self.file)

@@ -4,6 +4,8 @@ from llama_gateway.config.settings import ModelSettings, Settings
 
 
 class ModelConfig:
+    """The settings that apply to one model, which a reload replaces."""
+
     def __init__(self, name: str, settings: Settings) -> None:
         self.name = name
         self._settings = settings

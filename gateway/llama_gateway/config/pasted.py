@@ -36,11 +36,14 @@ _PATH_FLAGS = {
 
 @dataclass(frozen=True)
 class Pasted:
+    """The keys that a command line stands for, and its token for the hub."""
+
     keys: dict[str, Any]
     hub_token: str | None
 
 
 def parse_pasted(words: Sequence[str], folder: Path) -> Pasted:
+    """Turns a llama-server command line into a config with one model."""
     try:
         flags, given = parse_command(words_of(list(words)))
         added, variables = absorb_variables(flags, given)
@@ -64,7 +67,7 @@ def parse_pasted(words: Sequence[str], folder: Path) -> Pasted:
 
 
 def _anchored(flag: Flag, folder: Path) -> Flag:
-    """With its path made absolute, so that it means the same in a config saved elsewhere."""
+    """Returns a flag with an absolute path, so that it means the same in a config elsewhere."""
     is_remote = flag.value.startswith(("hf:", "https://"))
     if flag.name in _PATH_FLAGS and len(flag.values) == 1 and not is_remote:
         return Flag.of(flag.spelling, resolve_path(flag.value, folder))

@@ -7,6 +7,7 @@ STARTER = "starter"
 
 
 def recipes() -> dict[str, Path]:
+    """Returns the path of each recipe, by its name."""
     package = Path(__file__).resolve().parents[1]
     installed = package / "recipes"
     folder = installed if installed.is_dir() else package.parents[1] / "configs"
@@ -14,6 +15,6 @@ def recipes() -> dict[str, Path]:
 
 
 def download_size(recipe: str) -> str:
-    """As the recipe's own heading states it."""
+    """Returns the size of a recipe's download, as its heading states it."""
     stated = re.search(r"^# Download: (.*?)\.?$", recipe, re.MULTILINE)
     return stated[1] if stated else "the model"

@@ -7,7 +7,10 @@ from llama_gateway.config.settings import Settings
 
 
 def _lenient(node: Any) -> Any:
-    """The file may spell numbers and switches as text, such as "0.7" and off."""
+    """Widens a schema to all that the gateway accepts.
+
+    The file may spell numbers and switches as text, such as "0.7" and off.
+    """
     if isinstance(node, list):
         return list(map(_lenient, node))
     if not isinstance(node, dict):
@@ -19,6 +22,7 @@ def _lenient(node: Any) -> Any:
 
 
 def config_schema() -> str:
+    """Returns the JSON schema of the config file."""
     schema = _lenient(Settings.model_json_schema())
     schema["properties"]["listen"]["default"] = str(Settings.model_fields["listen"].default)
     del schema["$defs"]["ModelSettings"]["required"]  # -m in `args` counts as `model`.

@@ -52,7 +52,7 @@ class KeyProblem(ValueError):
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """Returns the end of a message about an unknown name."""
     names = list(known)
     if match := difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5):
         return f"did you mean `{match[0]}`?"
@@ -60,6 +60,8 @@ def nearest(word: str, known: Iterable[str]) -> str:
 
 
 class Section(BaseModel):
+    """A mapping in the config, which refuses a key that it does not know."""
+
     model_config = ConfigDict(
         frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False
     )
@@ -82,7 +84,10 @@ class Section(BaseModel):
 
 
 def _switches(kwargs: object) -> object:
-    """Templates test for true and false, and would take the words for them as plain text."""
+    """Turns words such as "on" into true and false, for the thinking switches.
+
+    Templates test for true and false, and would take the words for them as plain text.
+    """
     if not isinstance(kwargs, dict):
         return kwargs
     words = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
@@ -98,6 +103,8 @@ TemplateKwargs = Annotated[dict[str, JsonValue], BeforeValidator(_switches)]
 
 
 class Sampling(Section):
+    """Sampling values and options for the template."""
+
     temperature: float | None = Field(None, ge=0)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=0)
@@ -131,10 +138,14 @@ SAMPLING_KEYS = tuple(key for key in Sampling.model_fields if key != "chat_templ
 
 
 class Mode(Sampling):
+    """A way of answering: whether to think, and how to sample."""
+
     thinking: bool | None = None
 
 
 class Alias(Sampling):
+    """A name for a model with a mode, a priority and values of its own."""
+
     model: str | None = Field(None, description="By default, the first chat model")
     mode: str | None = None
     priority: Priority = "normal"
@@ -189,6 +200,8 @@ def _json_types(*names: str) -> WithJsonSchema:
 
 
 class ModelSettings(Section):
+    """One model: its files, its launch and its modes."""
+
     model: Source = Field(description="A path, hf:REPO:QUANT or hf:REPO/FILE.gguf")
     mmproj: Source | None = Field(None, description="The vision projector")
     engine: v.Program | None = Field(None, description="A build for this model alone")
@@ -257,6 +270,8 @@ class ModelSettings(Section):
 
 
 class Limits(Section):
+    """The bounds on requests, the queue and what is stored."""
+
     body: v.Size = 64 * v.MIB
     json_depth: Annotated[int, Field(ge=8, le=240)] = 128
     json_values: v.Positive = 500_000
@@ -274,6 +289,8 @@ class Limits(Section):
 
 
 class Settings(Section):
+    """The whole config."""
+
     version: Annotated[Literal[1], BeforeValidator(v.parse_count)] = 1
     listen: v.Listen = v.Address("127.0.0.1", 8080)
     ollama_listen: v.ListenOrOff = Field(None, description="A second address, for Ollama's API")
@@ -307,7 +324,7 @@ class Settings(Section):
     _origin: Callable[[Sequence[str]], str] = PrivateAttr()
 
     def locate(self, *keys: str) -> str:
-        """Where a key was given, to start a message with."""
+        """Returns where a key was given, to start a message with."""
         return f"{self._origin(keys)}: {'.'.join(keys)}"
 
     @property
@@ -340,7 +357,10 @@ class Settings(Section):
     @field_validator("yield_to")
     @classmethod
     def _program_names(cls, names: tuple[str, ...]) -> tuple[str, ...]:
-        """A process is known by its file's name, so a pasted path counts as that name."""
+        """Checks the names in `yield_to`.
+
+        A process is known by its file's name, so a pasted path counts as that name.
+        """
         names = tuple(PureWindowsPath(name.strip()).name for name in names)
         if not all(name.strip("*?") for name in names):
             raise ValueError("a name matches every program; write one such as cyberpunk*")

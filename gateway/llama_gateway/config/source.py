@@ -20,6 +20,8 @@ _HUB = re.compile(
 
 @dataclass(frozen=True)
 class HubFile:
+    """A model on the hub, named by its quant or its file."""
+
     repo: str
     quant: str | None = None
     file: str | None = None
@@ -38,7 +40,10 @@ def is_source(word: str) -> bool:
 
 
 def _is_on_the_hub(text: str, folder: Path) -> bool:
-    """Ollama writes `hf.co/OWNER/REPO:QUANT`, and the engine `OWNER/REPO:QUANT`. A file wins."""
+    """Tells whether a text names a model on the hub.
+
+    Ollama writes `hf.co/OWNER/REPO:QUANT`, and the engine `OWNER/REPO:QUANT`. A file wins.
+    """
     if text.startswith(("hf:", "https://", "http://")):
         return True
     is_named = re.fullmatch(r"(huggingface|hf)\.co/\S+|\w[\w.-]*/\w[\w.-]*:[\w-]+", text)
@@ -46,6 +51,7 @@ def _is_on_the_hub(text: str, folder: Path) -> bool:
 
 
 def parse_source(value: object, folder: Path) -> Path | HubFile:
+    """Returns the path, or the model on the hub, that a value names."""
     if not isinstance(value, str) or not _is_on_the_hub(value.strip(), folder):
         return resolve_path(value, folder)
     match = _HUB.fullmatch(value.strip())

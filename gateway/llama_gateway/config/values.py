@@ -52,6 +52,7 @@ def parse_seconds(value: object) -> float:
 
 
 def parse_count(value: object) -> int:
+    """Returns a whole number, from one or from text such as 32k."""
     example = "a whole number such as 32768 or 32k"
     number = _quantity(value, _TOKENS, example)
     if number != int(number):
@@ -73,13 +74,14 @@ def is_off(value: object) -> bool:
 
 
 def as_list(value: object) -> object:
-    """A list, from a list, one item or comma-separated text."""
+    """Returns a list, from a list, one item or comma-separated text."""
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
     return [value] if isinstance(value, int | float) else value
 
 
 def resolve_path(value: object, folder: Path) -> Path:
+    """Returns an absolute path for a value. A relative one starts from `folder`."""
     if not isinstance(value, str | Path) or not str(value).strip():
         raise ValueError("write a path")
     text = str(value).strip()
@@ -96,12 +98,15 @@ def resolve_path(value: object, folder: Path) -> Path:
 
 
 def folder_of(info: ValidationInfo) -> Path:
-    """The folder that relative paths start from."""
+    """Returns the folder that relative paths start from."""
     return Path((info.context or {}).get("folder") or Path.cwd())
 
 
 def _program(value: object, info: ValidationInfo) -> Path:
-    """A bare name that is no file beside the config is looked up on PATH."""
+    """Returns the path of a program.
+
+    A bare name that is no file beside the config is looked up on PATH.
+    """
     name = re.sub(r"(?<=llama)\s+serve$", "", value.strip()) if isinstance(value, str) else value
     path = _path(name, info)
     on_path = not path.is_file() and str(name) == path.name and find_program(path.name)
@@ -140,6 +145,8 @@ def _url_or_off(value: object) -> object:
 
 
 class Address(NamedTuple):
+    """A host and a port."""
+
     host: str
     port: int
 
@@ -161,6 +168,7 @@ class Address(NamedTuple):
 
 
 def parse_address(value: object) -> Address:
+    """Returns the address that a value such as HOST:PORT stands for."""
     if isinstance(value, Address):
         return value
     text = str(value).strip().removeprefix("http://").rstrip("/")

@@ -29,6 +29,7 @@ _REMARKS = {
 
 
 def config_as_yaml(keys: Mapping[str, Any], origin: str, notes: Sequence[str] = ()) -> str:
+    """Returns the text of a new config, with its origin and the notes as comments."""
     models = {name: _readable(model) for name, model in keys["models"].items()}
     yaml, text = YAML(), io.StringIO()
     yaml.width = 4096
@@ -46,7 +47,7 @@ def _readable(model: dict[str, Any]) -> dict[str, Any]:
 
 
 def rewrite_model(path: Path, name: str, keys: Mapping[str, Any], flags: Mapping[str, Any]) -> Path:
-    """Set these keys, and these flags in `args`, and nothing else. Gives the backup's path."""
+    """Sets these keys, and these flags in `args`, and nothing else. Returns the backup's path."""
     document = Document.read(path)
     models = document.tree.get("models") or {}
     model = next((model for key, model in models.items() if str(key) == name), None)
@@ -70,13 +71,17 @@ def rewrite_model(path: Path, name: str, keys: Mapping[str, Any], flags: Mapping
 
 
 def replace_text(document: Document, text: str) -> None:
+    """Writes new text into a config file."""
     mode = document.path.stat().st_mode
     write_atomically(document.path.resolve(), text.encode(document.encoding))
     document.path.chmod(mode)
 
 
 def _flags_for(keys: Mapping[str, Any], args: Any) -> dict[str, Any]:
-    """A key that is set takes the place of the flags that stood for it. None removes a flag."""
+    """Returns the changes to `args` that setting these keys needs.
+
+    A key that is set takes the place of the flags that stood for it. None removes a flag.
+    """
     flags: dict[str, Any] = {"--fit-target": None} if "fit_target" in keys else {}
     if "mtp" in keys:
         types = value_of(parse_command(words_of(plain(args)))[0], "--spec-type").split(",")
@@ -109,7 +114,7 @@ def _with_flag(args: Any, name: str, value: object) -> Any:
 
 
 def dump(document: Document) -> str:
-    """With the file's own indentation and line ends."""
+    """Returns a document's text, with the file's own indentation and line ends."""
     yaml, text = YAML(), io.StringIO()
     yaml.width = 4096
     indents = re.findall(r"(?m)^( +)[^\s#-]", document.text)

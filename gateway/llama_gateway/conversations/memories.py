@@ -17,6 +17,8 @@ _QUICKLY_TRIED = 3
 
 
 class Found(NamedTuple):
+    """A remembered conversation, and how many messages a request shares with it."""
+
     name: str
     outline: Outline
     shared: int

@@ -90,7 +90,7 @@ def reply_key(index: int, mark: int) -> str:
 
 
 def _parsed(arguments: str) -> Any:
-    """JavaScript clients give 2.0 back as 2."""
+    """Parses a call's arguments for comparing. JavaScript clients give 2.0 back as 2."""
 
     def alike(value: Any) -> Any:
         if isinstance(value, dict):

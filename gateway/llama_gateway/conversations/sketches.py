@@ -88,6 +88,7 @@ def split(messages: list[Json]) -> tuple[str, list[Json]]:
 
 
 def sketch_of(shaped: Shaped, traits: TemplateTraits, model: str, session: str) -> Sketch:
+    """Returns the checksums by which a request's conversation is recognised."""
     system, messages = split(orjson.loads(shaped.prompt))
     messages = messages[: -1 if shaped.prefill else None]  # It comes back completed.
     marks, checksum, step = [], 0, _block_size(len(system))

@@ -22,6 +22,8 @@ class _Record(BaseModel):
 
 
 class ThreadTools:
+    """Keeps the tools of the most recent threads, in memory and on disk."""
+
     def __init__(self, state_dir: Path, host: Host, background: Background) -> None:
         self._folder, self._host, self._background = state_dir / FOLDER, host, background
         self._recent: dict[str, bytes] = {}

@@ -26,6 +26,7 @@ _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 
 
 def read_request(body: Json) -> Json:
+    """Returns the chat request that a Messages request stands for."""
     request = {key: value for key, value in body.items() if key not in _TRANSLATED}
     system = _parts(body.get("system"), "system")
     request["messages"] = [{"role": "system", "content": system}] if system else []
@@ -105,6 +106,8 @@ def _image_url(source: Json, param: str) -> object:
 
 
 class MessagesWriter(BlockWriter):
+    """Writes a reply as a message, or as the events of one."""
+
     def idle(self) -> bytes:
         return named_event("ping", {})
 

@@ -37,15 +37,15 @@ class Writer(ABC):
         """What the engine was sent beside the prompt, such as the mode's sampling."""
 
     def learn(self, request: Json) -> None:  # noqa: B027
-        """From the whole request. `self.request` lacks its prompt."""
+        """Takes what the writer needs from the whole request. `self.request` lacks its prompt."""
 
     @abstractmethod
     def idle(self) -> bytes:
-        """An event that changes nothing. Some clients do not count comments as life."""
+        """Returns an event that changes nothing. Some clients do not count comments as life."""
 
     @abstractmethod
     def event(self, chunk: Json) -> bytes:
-        """What a streaming client is sent for this chunk, which may be nothing."""
+        """Returns what a streaming client is sent for this chunk, which may be nothing."""
 
     def error_fields(self) -> Json:
         """Returns what an error event in this stream needs beyond the error itself."""
@@ -56,11 +56,13 @@ class Writer(ABC):
 
     @abstractmethod
     def whole(self, chunks: list[Json]) -> Json:
-        """The unstreamed reply, from all of the engine's chunks."""
+        """Returns the unstreamed reply, from all of the engine's chunks."""
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """How one API's requests are read, and its replies and errors written."""
+
     form: Form
     writer: type[Writer]
     read: Callable[[Json], Json] = dict

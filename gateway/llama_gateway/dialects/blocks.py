@@ -11,6 +11,8 @@ from llama_gateway.dialects.wire import Json
 
 @dataclass
 class Block:
+    """One thought, text or call of a reply."""
+
     kind: Literal["thought", "text", "call"]
     index: int
     name: str = ""

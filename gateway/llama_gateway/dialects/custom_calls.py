@@ -13,6 +13,8 @@ def free_text(arguments: str) -> str:
 
 
 class CustomCalls:
+    """Turns the calls to free-text tools back into the form that the client offered."""
+
     def __init__(self, names: list[object]) -> None:
         self._names = names
         self._held: dict[tuple[int, int], Json] = {}
@@ -33,7 +35,10 @@ class CustomCalls:
                 _as_custom(call)
 
     def rewrite_chunk(self, choices: list[Json]) -> None:
-        """Its text is inside JSON until the call is whole, so it comes with the last chunk."""
+        """Rewrites the calls in one chunk of a stream.
+
+        Its text is inside JSON until the call is whole, so it comes with the last chunk.
+        """
         for choice in choices:
             delta, index = choice["delta"], choice.get("index", 0)
             calls = [c for c in delta.pop("tool_calls", ()) if not self._hold(index, c)]

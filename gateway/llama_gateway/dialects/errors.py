@@ -27,6 +27,7 @@ _ANTHROPIC_TYPES = {
 
 
 def safe_message(error: ApiError) -> str:
+    """Returns an error's message without the words that Hermes would misread."""
     message = str(error)
     if not isinstance(error, ContextOverflow):
         for pattern, safe in _MISREAD_PATTERNS:

@@ -11,13 +11,14 @@ def wrong(param: str, expected: str) -> InvalidRequest:
 
 
 def as_object(value: Any, param: str) -> Json:
-    """An object, or an empty one where the field is absent."""
+    """Returns an object, or an empty one where the field is absent."""
     if value is not None and not isinstance(value, dict):
         raise wrong(param, "an object")
     return value or {}
 
 
 def as_objects(value: Any, param: str) -> list[Json]:
+    """Returns an array of objects, or an empty one where the field is absent."""
     if value is None:
         return []
     if not isinstance(value, list):
@@ -29,6 +30,7 @@ def as_objects(value: Any, param: str) -> list[Json]:
 
 
 def as_text(value: Any, param: str, default: str | None = None) -> str:
+    """Returns a string. Without a `default`, the field is required."""
     if value is None and default is not None:
         return default
     if not isinstance(value, str):
@@ -37,6 +39,7 @@ def as_text(value: Any, param: str, default: str | None = None) -> str:
 
 
 def as_whole(value: Any, param: str) -> int | None:
+    """Returns a whole number, or None where the field is absent."""
     if value is None:
         return None
     if isinstance(value, str) and value.removeprefix("-").isdecimal() and len(value) < 19:
@@ -59,13 +62,14 @@ def tool_call(call_id: object, name: object, arguments: object) -> Json:
 
 
 def function_tool(source: Json, parameters: object) -> Json:
+    """Returns a chat request's tool, with the name and the description of `source`."""
     described = {"description": source["description"]} if source.get("description") else {}
     function = {"name": source.get("name"), **described, "parameters": parameters}
     return {"type": "function", "function": function}
 
 
 def as_template_sees(tools: list[Json]) -> list[Json]:
-    """The engine fills in a missing description."""
+    """Returns tools as the engine gives them to the template, each with a description."""
     return [
         tool | {"function": {"name": "", "description": ""} | tool["function"]} for tool in tools
     ]

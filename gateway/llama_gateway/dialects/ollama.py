@@ -68,6 +68,7 @@ def _formatted(body: Json) -> Json:
 
 
 def read_chat(body: Json) -> Json:
+    """Returns the chat request that a request to /api/chat stands for."""
     messages: list[Json] = []
     unanswered: deque[Json] = deque()
     for index, given in enumerate(as_objects(body.get("messages"), "messages")):
@@ -97,7 +98,10 @@ def _call(call: Json, made_up_id: str) -> Json:
 
 
 def _answered(result: Json, unanswered: deque[Json]) -> Any:
-    """A result carries at most its tool's name."""
+    """Returns the id of the call that a tool's result answers.
+
+    A result carries at most its tool's name.
+    """
     if not unanswered:
         return None
     named = (call for call in unanswered if call["function"]["name"] == result.get("tool_name"))
@@ -116,12 +120,14 @@ def _content(message: Json, field: str, param: str) -> Any:
 
 
 def read_generate(body: Json) -> Json:
+    """Returns the chat request that a request to /api/generate stands for."""
     as_text(body.get("system"), "system", "")
     messages = [*turns_of(body), {"role": "user", "content": _content(body, "prompt", "")}]
     return _common(body) | _formatted(body) | {"messages": messages}
 
 
 def read_raw(body: Json) -> Json:
+    """Returns the text completion that a raw request to /api/generate stands for."""
     if body.get("images"):
         raise wrong("images", "left out of a `raw` prompt")
     request = _common(body) | {"prompt": body.get("prompt"), "suffix": body.get("suffix") or None}

@@ -15,6 +15,7 @@ _WIDTH = 3
 
 
 def encode(turns: list[Json]) -> list[int]:
+    """Returns the `context` that stands for these turns."""
     data = orjson.dumps([[turn["role"], turn["content"]] for turn in turns])
     data += b" " * (-len(data) % _WIDTH)
     numbers = (int.from_bytes(data[at : at + _WIDTH]) for at in range(0, len(data), _WIDTH))

@@ -15,6 +15,8 @@ from llama_gateway.dialects.wire import Json, json_line
 
 
 class OllamaWriter(BlockWriter):
+    """Writes a reply as Ollama does. A subclass says where the text goes."""
+
     media_type = b"application/x-ndjson"
     comment = b""
 

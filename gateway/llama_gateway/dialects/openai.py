@@ -21,6 +21,8 @@ class _EngineWriter(Writer):
 
 
 class NativeWriter(_EngineWriter):
+    """Writes a reply of the engine's own /completion or /infill."""
+
     def idle(self) -> bytes:
         return data_event({"index": 0, "content": "", "tokens": [], "stop": False})
 
@@ -39,6 +41,8 @@ class NativeWriter(_EngineWriter):
 
 
 class TextWriter(_EngineWriter):
+    """Writes a reply of /v1/completions."""
+
     _identity: Json | None = None
     """The id and time of the first chunk that was sent."""
     _is_renamed = False
@@ -81,6 +85,8 @@ class TextWriter(_EngineWriter):
 
 
 class ChatWriter(TextWriter):
+    """Writes a reply of /v1/chat/completions."""
+
     def __init__(self, request: Json, model: str) -> None:
         super().__init__(request, model)
         options = request.get("stream_options")
@@ -128,7 +134,10 @@ class ChatWriter(TextWriter):
 
 
 def _to_function_call(choices: list[Json], key: str) -> None:
-    """A client that offers the older `functions` expects the older reply."""
+    """Turns a reply's first tool call into a `function_call`.
+
+    A client that offers the older `functions` expects the older reply.
+    """
     for choice in choices:
         if calls := choice[key].pop("tool_calls", None):
             choice[key]["function_call"] = calls[0]["function"]

@@ -23,6 +23,8 @@ _ENCODED_HALF = re.compile(rb"\xed[\xa0-\xbf][\x80-\xbf]")
 
 
 class Parsed(NamedTuple):
+    """A request's JSON, how many values it has, and whether its text had to be mended."""
+
     request: Json
     values: int
     was_repaired: bool
@@ -67,7 +69,10 @@ def _has_more_values(raw: bytes, most: int) -> bool:
 
 
 def _parse_leniently(raw: bytes, problem: str, max_depth: int) -> Any:
-    """JavaScript clients cut text inside an emoji, which leaves half of a surrogate pair."""
+    """Parses JSON after replacing what is not valid Unicode.
+
+    JavaScript clients cut text inside an emoji, which leaves half of a surrogate pair.
+    """
     mended = bytearray(raw)
     for found in _HALF_A_PAIR.finditer(raw):
         if found[1]:

@@ -32,6 +32,7 @@ _TRANSLATED = (
 
 
 def read_request(body: Json) -> Json:
+    """Returns the chat request that a Responses request stands for."""
     if body.get("conversation"):
         problem = "The gateway has no conversation objects. Use `previous_response_id`."
         raise InvalidRequest(problem, param="conversation")

@@ -23,6 +23,7 @@ _KEPT_ROLES = ("user", "system", "developer")
 
 
 def has_trigger(items: Any) -> bool:
+    """Tells whether a request's input ends in the item that asks for a compaction."""
     is_list = isinstance(items, list) and items and isinstance(items[-1], dict)
     return bool(is_list) and items[-1].get("type") == TRIGGER["type"]
 
@@ -38,6 +39,7 @@ def since_compaction(items: list[Json]) -> list[tuple[int, Json]]:
 
 
 def summary_message(item: Json, param: str) -> Json:
+    """Returns the message that gives the model a compaction item's summary."""
     content = str(item.get("encrypted_content"))
     try:
         if content.startswith(_PREFIX):

@@ -8,6 +8,8 @@ from llama_gateway.dialects.wire import Json
 
 
 class Declared(NamedTuple):
+    """A tool as its client has declared it."""
+
     namespace: str | None
     name: str
     is_custom: bool = False

@@ -24,6 +24,8 @@ _ID_PREFIXES = {"thought": "rs", "text": "msg", "call": "fc"}
 
 
 class ResponsesWriter(BlockWriter):
+    """Writes a reply as a response, or as the events of one."""
+
     def __init__(self, request: Json, model: str) -> None:
         super().__init__(request, model)
         self._created = int(time.time())

@@ -30,7 +30,7 @@ def truncation_of(request: Json) -> Truncation | None:
 
 
 def read_embedding_request(request: Json) -> tuple[Json, list[Any]]:
-    """Its options, and its inputs."""
+    """Returns an embedding request's options, and its inputs."""
     given = request.get("input", request.get("content", request.get("inputs")))
     if not given or not isinstance(given, str | list):
         raise wrong("input", "a string or an array, and not empty")
@@ -45,6 +45,9 @@ def read_embedding_request(request: Json) -> tuple[Json, list[Any]]:
 
 
 def embedding_reply(reply: Json, options: Json) -> tuple[Json, dict[str, str]]:
+    """Returns the vectors in the length and the encoding that were asked for, and any
+    adjustment.
+    """
     dimensions, adjustments = as_whole(options.get("dimensions"), "dimensions"), {}
     for item in reply["data"]:
         vector = item["embedding"]
@@ -61,7 +64,7 @@ def embedding_reply(reply: Json, options: Json) -> tuple[Json, dict[str, str]]:
 
 
 def read_rerank_request(request: Json) -> tuple[Json, list[str]]:
-    """Its options, and its documents."""
+    """Returns a rerank request's options, and its documents."""
     documents = request.get("documents", request.get("texts"))
     if not documents or not isinstance(documents, list):
         raise wrong("documents", "an array of strings, and not empty")
@@ -78,7 +81,7 @@ def read_rerank_request(request: Json) -> tuple[Json, list[str]]:
 
 
 def rerank_reply(reply: Json, top: int, documents: list[str] | None) -> Json:
-    """LightRAG reads `results`, and Continue reads `data`."""
+    """Returns the best results, in order. LightRAG reads `results`, and Continue reads `data`."""
     results = sorted(reply["results"], key=lambda result: -result["relevance_score"])[:top]
     if documents:
         results = [r | {"document": {"text": documents[r["index"]]}} for r in results]

@@ -23,6 +23,8 @@ class Waits:
 
 
 class Activity:
+    """What an engine has been asked and has not yet answered."""
+
     def __init__(self) -> None:
         self.token_waits = Waits()
         self.unseen_waits = Waits()

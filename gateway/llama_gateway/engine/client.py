@@ -32,11 +32,13 @@ _STREAM_FIELDS = {
 
 
 class Response(Protocol):
+    """An engine's answer, whose body may still be arriving."""
+
     status: int
     was_closed: bool
 
     async def read(self) -> bytes:
-        """What has come of the body, or nothing at its end."""
+        """Returns what has come of the body, or nothing at its end."""
 
     def close(self) -> None: ...
 
@@ -45,6 +47,8 @@ Send = Callable[[str, bytes | None], Awaitable[Response]]
 
 
 class Health(Enum):
+    """What an engine's /health shows."""
+
     READY = auto()
     LOADING = auto()
     SILENT = auto()
@@ -53,6 +57,8 @@ class Health(Enum):
 
 
 class EventStream:
+    """The chunks of one streamed generation."""
+
     def __init__(
         self, response: Response, activity: Activity, refuse: Callable[[int, object], NoReturn]
     ) -> None:
@@ -68,11 +74,11 @@ class EventStream:
         return self._response.was_closed
 
     def close(self) -> None:
-        """This is what cancels a generation."""
+        """Closes the connection, which is what cancels a generation."""
         self._response.close()
 
     async def read(self) -> list[Json]:
-        """The events that have arrived, or none at the stream's end."""
+        """Returns the events that have arrived, or none at the stream's end."""
         while not (self._parser.done or self._error):
             with self._waits:
                 data = await self._response.read()
@@ -94,7 +100,10 @@ class EventStream:
 
 
 class EngineClient:
-    """Its calls raise `EngineLost`, or an `ApiError` that can be shown to the client."""
+    """Makes every call to one engine.
+
+    Its calls raise `EngineLost`, or an `ApiError` that can be shown to the client.
+    """
 
     def __init__(self, send: Send, context: int) -> None:
         self.activity = Activity()
@@ -127,7 +136,7 @@ class EngineClient:
         return await self._ask("/slots?fail_on_no_slot=1" if fail_when_full else "/slots")
 
     async def newest_slot(self) -> int:
-        """The one that was given a request last."""
+        """Returns the slot that was given a request last."""
         return int(max(await self.slots(), key=lambda slot: slot.get("id_task", -1))["id"])
 
     async def metrics(self) -> str:
@@ -140,7 +149,7 @@ class EngineClient:
         return await self._ask("/detokenize" if backwards else "/tokenize", request)
 
     async def render(self, request: Json) -> str:
-        """The prompt that the chat template makes of a request."""
+        """Returns the prompt that the chat template makes of a request."""
         return str((await self.apply_template(request))["prompt"])
 
     async def tokenize(self, text: str, *, as_prompt: bool = True) -> list[int]:
@@ -156,7 +165,7 @@ class EngineClient:
             return await self._work("/v1/rerank", request)
 
     async def complete(self, form: Form, request: Json, *, has_images: bool = False) -> Any:
-        """A generation that is answered all at once."""
+        """Runs a generation that is answered all at once."""
         with self.activity.working(has_images=has_images), self.activity.unstreamed_generations:
             return await self._work(_GENERATION_PATHS[form], request)
 
@@ -164,7 +173,10 @@ class EngineClient:
     async def stream(
         self, form: Form, request: Json, *, has_images: bool = False
     ) -> AsyncIterator[EventStream]:
-        """Leaving the block cancels the generation, if it is still going on."""
+        """Starts a streamed generation.
+
+        Leaving the block cancels the generation, if it is still going on.
+        """
         with self.activity.working(has_images=has_images):
             with self.activity.unseen_waits:
                 response = await self._open(_GENERATION_PATHS[form], request | _STREAM_FIELDS)
@@ -190,12 +202,12 @@ class EngineClient:
         await self._work(f"/slots/{slot}?action=erase", {})
 
     async def _ask(self, path: str, body: Json | None = None) -> Any:
-        """A call that needs no slot. A burst of them would starve /health of threads."""
+        """Makes a call that needs no slot. A burst of them would starve /health of threads."""
         async with self._quick_calls:
             return orjson.loads(await self._fetch(path, body))
 
     async def _work(self, path: str, body: Json) -> Any:
-        """A call that computes, and answers all at once."""
+        """Makes a call that computes, and answers all at once."""
         with self.activity.unseen_waits:
             return orjson.loads(await self._fetch(path, body))
 

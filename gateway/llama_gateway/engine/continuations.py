@@ -24,6 +24,8 @@ class Kind(NamedTuple):
 
 @dataclass(frozen=True)
 class Continuations:
+    """The kinds of unfinished reply that an engine can go on from."""
+
     kinds: frozenset[Kind] = frozenset()
     """Those that can be carried on."""
     can_close_thought: bool = False
@@ -35,6 +37,7 @@ class Continuations:
 
 
 async def find_continuations(client: EngineClient) -> Continuations:
+    """Tries an engine with each kind of prefill, and returns those that it takes."""
     prompts = {}
     for thinking in (False, True):
         for thought, answer in (("", "answer"), (_THOUGHT, ""), (_THOUGHT, "answer")):

@@ -13,6 +13,8 @@ _LONGEST_SOCKET_PATH = 100
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A Unix socket, or where there is none, a loopback port with a random key."""
+
     folder: Path
     """Private to this user, and removed with the child."""
     socket_path: str | None = None

@@ -18,7 +18,10 @@ _MOST_LINES = 200
 
 
 class Evidence:
-    """`add` is called from the thread that reads the log."""
+    """Collects the log lines that may explain a failure.
+
+    `add` is called from the thread that reads the log.
+    """
 
     def __init__(self) -> None:
         self._lines: deque[tuple[float, str]] = deque(maxlen=_MOST_LINES)

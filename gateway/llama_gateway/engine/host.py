@@ -21,6 +21,8 @@ from llama_gateway.threads import Result, in_thread
 
 
 class Child(Protocol):
+    """A running engine's process."""
+
     argv: list[str]
     pid: int
     exit_code: asyncio.Future[int]
@@ -33,6 +35,8 @@ class Child(Protocol):
 
 
 class Host:
+    """Reads files, asks binaries and starts processes, off the event loop where that blocks."""
+
     async def read_profile(self, model: ModelSettings, folder: Path, *, download: bool) -> Profile:
         return await in_thread(lambda: resolve_profile(model, folder, download=download))
 

@@ -26,7 +26,7 @@ _STOP_GRACE = 5
 
 
 @dataclass(frozen=True)
-class Owner:
+class Launcher:
     """What an instance asks and tells whoever launched it."""
 
     stall_timeout: Callable[[], float]
@@ -36,18 +36,25 @@ class Owner:
 
 
 class Instance:
+    """One launch of llama-server: its process, its client, and its failure if it has one."""
+
     def __init__(
-        self, host: Host, plan: Plan, folder: Path, owner: Owner, extra_flags: Sequence[str] = ()
+        self,
+        host: Host,
+        plan: Plan,
+        folder: Path,
+        launcher: Launcher,
+        extra_flags: Sequence[str] = (),
     ) -> None:
         self.plan = plan
         self.continuations = Continuations()
         self.failure: Failure | None = None
         self.exact_matches = ExactMatches(plan)
-        self._host, self._owner = host, owner
+        self._host, self._launcher = host, launcher
         self._evidence = Evidence()
         self.process = host.spawn(plan, extra_flags, folder, self._on_line, self._on_exit)
         self.client = EngineClient(self.process.send, plan.context)
-        self._watch = StallWatch(self.client, self.process.cpu_seconds, owner.stall_timeout)
+        self._watch = StallWatch(self.client, self.process.cpu_seconds, launcher.stall_timeout)
 
     @property
     def context(self) -> int:
@@ -63,7 +70,10 @@ class Instance:
             await self.process.stop(_STOP_GRACE)
 
     async def prove(self) -> Failure | None:
-        """Wait for the load, and make the model generate. Gives the failure, if there is one."""
+        """Waits for the load, and makes the model generate.
+
+        Returns the failure, if there is one.
+        """
         try:
             await self._wait_until_loaded()
             self.continuations = await proof.prove(self.client, self.plan)
@@ -79,7 +89,10 @@ class Instance:
         return await self._host.explain_failed_start(failure, self.plan)
 
     async def check_for_broken_backend(self) -> bool:
-        """After an error from the engine: some backends stay up when out of memory."""
+        """Tells whether an engine that gave an error is broken, and ends it if so.
+
+        Some backends stay up when they are out of memory.
+        """
         await self._await_exit(0.1)  # Lets its log catch up.
         failure = recognise(self._recent_errors())
         if failure and failure.cause in (Cause.OUT_OF_VRAM, Cause.WRONG_BUILD):
@@ -87,7 +100,7 @@ class Instance:
         return bool(self.failure)
 
     async def lost(self) -> Failure:
-        """After a broken connection: why. A child that lives on must show that it is well."""
+        """Returns why a connection broke. An engine that lives on must show that it is well."""
         await self._await_exit(1)
         if not self.failure and await self.client.health(timeout=_STOP_GRACE) is Health.READY:
             return Failure(Cause.CRASH, "llama-server dropped the connection.")
@@ -95,23 +108,29 @@ class Instance:
         return self._end(Failure(Cause.STALL, "llama-server stopped answering."))
 
     def _recent_errors(self) -> list[str]:
-        """A load that succeeds may still have logged failed allocations."""
+        """Returns the error lines since the engine last worked.
+
+        A load that succeeds may still have logged failed allocations.
+        """
         return self._evidence.since(self.client.activity.last_completed)
 
     def _on_line(self, line: str) -> None:
         self._evidence.add(line)
-        self._owner.on_line(line)
+        self._launcher.on_line(line)
 
     def _on_exit(self, code: int) -> None:
         on_image = bool(self.plan.draft and self.client.activity.may_hold_image)
         self._end(diagnose(code, self._recent_errors(), drafting_on_image=on_image))
 
     def _end(self, failure: Failure) -> Failure:
-        """The first cause to be known stands."""
+        """Kills the engine for a failure, and returns the failure that counts.
+
+        The first cause to be known stands.
+        """
         if not self.failure:
             self.failure = failure
             self.process.kill()
-            self._owner.on_failure()
+            self._launcher.on_failure()
         return self.failure
 
     async def _end_when_stalled(self) -> None:

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class ModelFiles:
+    """Knows whether a model's files are here, and what they say."""
+
     def __init__(self, config: ModelConfig, host: Host, background: Background) -> None:
         self.header: Header | None = None
         self.error: str | None = None
@@ -36,13 +38,13 @@ class ModelFiles:
         return bool(self._reader and not self._reader.done())
 
     async def look(self) -> None:
-        """If the file is here already, so that the context is known before the first load."""
+        """Reads the files if they are here already, so that the context is known before a load."""
         if not self.header:
             with suppress(GatewayError):  # It is reported when the model is first asked for.
                 self.header = (await self._resolve(download=False)).header or self.header
 
     async def profile(self) -> Profile:
-        """What the files say, after downloading them if need be."""
+        """Returns what the files say, after downloading them if need be."""
         if profile := self.current:
             return profile
         if not self.is_reading:

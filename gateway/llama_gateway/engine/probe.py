@@ -33,7 +33,10 @@ def probe_facts(settings: Settings, model: ModelSettings, profile: Profile) -> F
 
 
 def probed(binary: Binary) -> Binary:
-    """It blocks. A probe that could not be finished is not stored, and leaves the safe values."""
+    """Returns a binary with its capabilities, which are found once and stored.
+
+    It blocks. A probe that could not be finished is not stored, and leaves the safe values.
+    """
     record = cache_dir() / "capabilities" / f"{binary.identity}.json"
     can = read_record(record, Capabilities)
     # A build without MTP is older than every cure, and would abort rather than show its fault.
@@ -106,7 +109,10 @@ async def _reused(client: EngineClient, prompt: list[int]) -> int:
 
 
 async def _rolls_back(client: EngineClient) -> bool:
-    """A sound build goes back to a checkpoint, and not to a snapshot that it never took."""
+    """Tells whether the engine rolls a recurrent state back soundly.
+
+    A sound build goes back to a checkpoint, and not to a snapshot that it never took.
+    """
     prompt = _tokens(10)
     await _reused(client, prompt)
     return 0 < await _reused(client, prompt) < len(prompt) - 1

@@ -63,6 +63,8 @@ else:
 
 
 class ChildProcess:
+    """A running program, with a private address and a guard that ends it with the gateway."""
+
     def __init__(
         self,
         argv: Sequence[str],
@@ -95,7 +97,7 @@ class ChildProcess:
         return exchange
 
     async def stop(self, grace: float) -> None:
-        """Ask the child to end, and kill it if it has not within `grace` seconds."""
+        """Asks the child to end, and kills it if it has not within `grace` seconds."""
         for exchange in list(self._exchanges):
             exchange.drop()  # While a client is connected, the engine ignores SIGTERM.
         try:

@@ -39,6 +39,7 @@ _SCHEMA_FAULT = re.compile(r"schema|parser generation failed: \[json")
 
 
 def translate_refusal(refusal: EngineRefusal, context: int) -> ApiError:
+    """Returns the error that a client gets for one of the engine's."""
     message, details = str(refusal), refusal.details
     if details.get("type") == "exceed_context_size_error":
         return ContextOverflow(context, details.get("n_prompt_tokens", 0))

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 
 class State(StrEnum):
+    """What a model's engine is doing, as `status` shows it."""
+
     STOPPED = "stopped"
     STARTING = "starting"
     READY = "ready"

@@ -13,7 +13,7 @@ from typing import Protocol
 from llama_gateway.config.model_config import ModelConfig
 from llama_gateway.engine import freed_memory
 from llama_gateway.engine.host import Host
-from llama_gateway.engine.instance import Instance, Owner
+from llama_gateway.engine.instance import Instance, Launcher
 from llama_gateway.engine.model_files import ModelFiles
 from llama_gateway.engine.quirks import repeated_embedding
 from llama_gateway.engine.states import State, check_transition
@@ -43,6 +43,8 @@ class CacheHooks(Protocol):
 
 
 class Supervisor:
+    """Launches one model's engine, and launches it again, perhaps smaller, when it fails."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -81,12 +83,12 @@ class Supervisor:
 
     @property
     def seconds_loading(self) -> float:
-        """In all its launches together."""
+        """The time that all its launches together have spent loading."""
         return self._loading_before + (now() - self._entered if self.is_loading else 0)
 
     @property
     def serving(self) -> Instance | None:
-        """For those who only look, and would rather go without than wait."""
+        """The engine if it is ready now. This is for those who only look, and do not wait."""
         return self.instance if self.state is State.READY else None
 
     @property
@@ -110,7 +112,7 @@ class Supervisor:
 
     @property
     def context(self) -> int:
-        """Per slot: what is really served, or until that is known, what will be asked for."""
+        """The tokens per slot that are served, or until that is known, that will be asked for."""
         if self.instance and not self.is_outdated:
             return self.instance.context
         if self.plan and self.plan.profile is self._files.current and not self.is_outdated:
@@ -143,12 +145,12 @@ class Supervisor:
         self._enter(State.STARTING)
 
     def retry(self) -> None:
-        """Cut short the wait of a model that has failed."""
+        """Cuts short the wait of a model that has failed."""
         if self.state is State.FAILED:
             self._enter(State.STARTING)
 
     def stop(self, *, save: bool = True) -> None:
-        """Begin to stop. A second call that does not `save` ends the first one's saving."""
+        """Begins to stop. A second call that does not `save` ends the first one's saving."""
         if not self._task:
             return
         if not (save and self.state in (State.READY, State.STOPPING)):
@@ -172,7 +174,7 @@ class Supervisor:
         self._enter(State.STOPPED)
 
     async def _launch_and_serve(self) -> float:
-        """Run the engine until it fails. Gives the seconds to wait before the next launch."""
+        """Runs the engine until it fails. Returns the seconds to wait before the next launch."""
         settings = self._launched_with = self._config.settings
         profile = await self._files.profile()
         facts = await self._host.gather_facts(settings, settings.models[self.name], profile)
@@ -180,10 +182,12 @@ class Supervisor:
         learned = learned.as_it_applies_to(facts.hardware)
         plan = facts.plan(learned)
         self._announce(plan)
-        owner = Owner(lambda: self._config.keys.stall_timeout, self.log.append, self._on_failure)
+        launcher = Launcher(
+            lambda: self._config.keys.stall_timeout, self.log.append, self._on_failure
+        )
         async with self._cache.launching(plan) as cache_flags:
             flags = [*cache_flags, *repeated_embedding.launch_flags(plan)]
-            self.instance = Instance(self._host, plan, settings.folder, owner, flags)
+            self.instance = Instance(self._host, plan, settings.folder, launcher, flags)
             try:
                 async with self.instance.running() as instance:
                     failure = await self._bring_up(instance)

@@ -21,6 +21,8 @@ _OWN_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 
 
 class Exchange(asyncio.Protocol):
+    """One HTTP request to an engine and its response, on a connection of their own."""
+
     def __init__(self) -> None:
         self.status = 0
         self.was_closed = False
@@ -33,7 +35,7 @@ class Exchange(asyncio.Protocol):
         self._arrival: asyncio.Future[None] | None = None
 
     async def begin(self, endpoint: Endpoint, path: str, body: bytes | None) -> None:
-        """Send the request, and wait for the status."""
+        """Sends the request, and waits for the status."""
         request = [memoryview(_head(endpoint, path, body)), memoryview(body or b"")]
         try:
             if endpoint.socket_path:
@@ -59,7 +61,7 @@ class Exchange(asyncio.Protocol):
                 self.drop()
 
     async def read(self) -> bytes:
-        """What has come of the body, or nothing at its end."""
+        """Returns what has come of the body, or nothing at its end."""
         while not (self._body or self._is_complete or self.was_closed):
             await self._next_arrival()
         data, self._body = self._body, b""
@@ -69,12 +71,12 @@ class Exchange(asyncio.Protocol):
         return data
 
     def close(self) -> None:
-        """This is what cancels a generation. A read that is waiting ends too."""
+        """Closes the connection, which cancels a generation. A read that is waiting ends too."""
         self.was_closed, self._body = True, b""
         self.drop()
 
     def drop(self) -> None:
-        """To its reader, this is the engine going away."""
+        """Breaks the connection. To its reader, that is the engine going away."""
         if self._transport:
             self._transport.abort()
         self.connection_lost(None)
@@ -117,7 +119,10 @@ class Exchange(asyncio.Protocol):
 
 
 def _start_sending(path: str, pieces: list[memoryview]) -> tuple[socket.socket, list[memoryview]]:
-    """The engine can begin while the loop still takes the socket over. Gives what is left."""
+    """Connects, sends what the socket takes at once, and returns what is left.
+
+    So the engine can begin while the loop still takes the socket over.
+    """
     if sys.platform == "win32":
         raise OSError("Windows has no Unix sockets")
     connection = socket.socket(socket.AF_UNIX)

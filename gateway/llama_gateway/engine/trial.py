@@ -5,7 +5,7 @@ from pathlib import Path
 
 from llama_gateway.config.settings import Settings
 from llama_gateway.engine.host import Host
-from llama_gateway.engine.instance import Instance, Owner
+from llama_gateway.engine.instance import Instance, Launcher
 from llama_gateway.errors import GatewayError, SetupError
 from llama_gateway.launch.learned import Learned
 from llama_gateway.launch.plan import Plan
@@ -17,7 +17,7 @@ DOES_NOT_START = "The model does not start as it is configured."
 
 
 def launch(host: Host, plan: Plan, folder: Path) -> AbstractAsyncContextManager[Instance]:
-    return Instance(host, plan, folder, Owner(lambda: plan.model.stall_timeout)).running()
+    return Instance(host, plan, folder, Launcher(lambda: plan.model.stall_timeout)).running()
 
 
 async def find_working(host: Host, facts: Facts, folder: Path) -> Learned:
@@ -34,7 +34,7 @@ async def find_working(host: Host, facts: Facts, folder: Path) -> Learned:
 
 
 async def prove_build(host: Host, settings: Settings, engine: Path) -> str | None:
-    """Why the default model does not generate on this build, if it does not."""
+    """Returns why the default model does not generate on this build, if it does not."""
     model = settings.models[settings.main_model].model_copy(update={"engine": engine})
     try:
         profile = await host.read_profile(model, settings.folder, download=True)

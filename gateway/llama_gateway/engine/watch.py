@@ -19,6 +19,8 @@ _LONGEST_TRANSFER = 1800
 
 
 class StallWatch:
+    """Notices an engine that has stopped making progress."""
+
     def __init__(
         self, client: EngineClient, cpu_seconds: Callable[[], float], timeout: Callable[[], float]
     ) -> None:
@@ -61,7 +63,10 @@ class StallWatch:
         return False
 
     async def _is_deadlocked(self) -> bool:
-        """Its signal handler can wait for a lock that it holds itself, while /health passes."""
+        """Tells whether the engine hangs in the middle of a reply.
+
+        Its signal handler can wait for a lock that it holds itself, while /health passes.
+        """
         activity = self._client.activity
 
         def is_only_decoding() -> bool:

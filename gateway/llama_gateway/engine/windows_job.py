@@ -17,6 +17,8 @@ _SET_QUOTA_AND_TERMINATE = 0x0101
 
 
 class Guard:
+    """Holds the job object, and starts the child in it."""
+
     def __init__(self, scratch: Path) -> None:
         self._kernel = ctypes.WinDLL("kernel32", use_last_error=True)
         self._kernel.CreateJobObjectW.restype = ctypes.c_void_p

@@ -1,1 +1,5 @@
-"""Everything about llama-server before it runs: its build, the hardware and the plan."""
+"""Everything about llama-server before it runs: its build, the hardware and its command line.
+
+Read `plan.py` first, and then `recovery.py`. This package may ask a binary for its help or its
+devices. It never keeps an engine running, which is the job of `engine/`.
+"""

@@ -46,6 +46,7 @@ def slower_engine(plan: Plan) -> str | None:
 
 
 def warnings(plan: Plan) -> list[str]:
+    """Returns what is unwise about a launch, each with its remedy."""
     found = [*_memory_warnings(plan), *_placement_warnings(plan), *_build_warnings(plan)]
     if slower := slower_engine(plan):
         found.insert(0, slower)

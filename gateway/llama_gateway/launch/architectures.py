@@ -14,7 +14,10 @@ _TRIES = 5
 
 
 def architecture_problem(plan: Plan) -> str | None:
-    """No flag lists them. So the engine is given a file with that name in it and nothing else."""
+    """Says so if the build does not know the model's architecture.
+
+    No flag lists them. So the engine is given a file with that name in it and nothing else.
+    """
     if not plan.profile.header:
         return None
     with tempfile.TemporaryDirectory() as folder:
@@ -32,7 +35,10 @@ def architecture_problem(plan: Plan) -> str | None:
 
 
 def explain_failed_start(failure: Failure, plan: Plan) -> Failure:
-    """An unknown architecture ends the engine so soon that its log may not say so."""
+    """Returns a better cause for a failed start, if one can be found.
+
+    An unknown architecture ends the engine so soon that its log may not say so.
+    """
     if failure.cause is not Cause.CRASH:
         return failure
     problem = architecture_problem(plan)

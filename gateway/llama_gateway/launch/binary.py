@@ -22,11 +22,15 @@ _CONFIG_HOME = "APPDATA" if sys.platform == "win32" else "XDG_CONFIG_HOME"
 
 
 class FlagSpec(BaseModel, frozen=True):
+    """What the engine's help says of one flag."""
+
     takes_value: bool
     help: str
 
 
 class Binary(BaseModel, frozen=True):
+    """One llama-server program, with its version, its flags and its capabilities."""
+
     version: Literal[1] = 1
     path: Path
     identity: str
@@ -43,7 +47,7 @@ class Binary(BaseModel, frozen=True):
         return [str(self.path), *self.subcommand]
 
     def spelling(self, name: str) -> str | None:
-        """How this build spells the flag with this canonical name, if it has it."""
+        """Returns how this build spells the flag with this canonical name, if it has it."""
         if name in self.flags:
             return name
         return max((s for s in self.flags if canonical(s) == name), key=len, default=None)
@@ -65,7 +69,10 @@ class Binary(BaseModel, frozen=True):
 
 
 def child_environment(extra: dict[str, str] | None = None) -> dict[str, str]:
-    """The engine obeys LLAMA_* variables and its config.ini silently, and needs no hub token."""
+    """Returns the variables for an engine, without those that it should not see.
+
+    The engine obeys LLAMA_* variables and its config.ini silently, and needs no hub token.
+    """
     inherited = {
         name: value
         for name, value in os.environ.items()
@@ -84,7 +91,7 @@ def ask(
     env: dict[str, str] | None = None,
     folder: Path | None = None,
 ) -> tuple[int, str]:
-    """Run the binary with flags that make it print and exit."""
+    """Runs the binary with flags that make it print and exit. Returns its exit code and output."""
     try:
         result = subprocess.run(
             command_for([*command, *flags]),
@@ -103,6 +110,7 @@ def ask(
 
 
 def parse_help(text: str) -> dict[str, FlagSpec]:
+    """Returns each spelling of each flag in the text of `--help`."""
     flags: dict[str, FlagSpec] = {}
     for entry in re.split(r"\n(?=-)", text.replace("\r\n", "\n")):
         match = _HELP_LINE.match(entry.partition("\n")[0])
@@ -113,6 +121,7 @@ def parse_help(text: str) -> dict[str, FlagSpec]:
 
 
 def inspect_binary(path: Path, state_dir: Path) -> Binary:
+    """Returns what a binary says of itself. That is stored until its files change."""
     try:
         identity = fingerprint(file_identity(path), *map(file_identity, _libraries(path)))
         is_wrapper = _is_script(path)
@@ -154,13 +163,19 @@ def _question(path: Path, identity: str) -> Binary:
 
 
 def _is_script(path: Path) -> bool:
-    """The build behind one can change while its file does not, so it is asked every time."""
+    """Tells whether a program is a wrapper script.
+
+    The build behind one can change while its file does not, so it is asked every time.
+    """
     with path.open("rb") as file:
         return file.read(2) == b"#!" or path.suffix.lower() in (".bat", ".cmd")
 
 
 def _libraries(path: Path) -> list[Path]:
-    """Most of the engine lives in these, which a rebuild can change without the binary."""
+    """Returns llama.cpp's libraries beside a program.
+
+    Most of the engine lives in these, which a rebuild can change without the binary.
+    """
     folder = path.resolve().parent
     found = [*folder.glob("*llama*.*"), *folder.parent.glob("lib/libllama*")]
     shared = [file for file in found if {".so", ".dll", ".dylib"} & set(file.suffixes)]

@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 
 class Capabilities(BaseModel, frozen=True):
+    """What a probe has found a build to do."""
+
     version: Literal[1] = 1
     rolls_back_soundly: bool = False
     """Recurrent state, with drafts and without. See the quirk `exact_match`."""

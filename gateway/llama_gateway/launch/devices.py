@@ -29,6 +29,8 @@ _SAME_SIZE = 0.1
 
 @dataclass(frozen=True)
 class Device:
+    """One GPU, as the engine lists it."""
+
     name: str
     description: str
     total: int

@@ -8,6 +8,8 @@ from enum import StrEnum
 
 
 class Cause(StrEnum):
+    """The kinds of failure, which decide what is tried next."""
+
     OUT_OF_VRAM = "out_of_memory"
     OUT_OF_RAM = "out_of_ram"
     MTP = "mtp"
@@ -20,6 +22,8 @@ class Cause(StrEnum):
 
 @dataclass(frozen=True)
 class Failure:
+    """Why an engine ended, in words for the user."""
+
     cause: Cause
     summary: str
     last_lines: tuple[str, ...] = ()
@@ -175,5 +179,6 @@ def windows_exit(exit_code: int) -> Failure | None:
 
 
 def last_lines(lines: Sequence[str]) -> tuple[str, ...]:
+    """Returns the last few lines of a log that are not blank."""
     shown = [line for line in lines if line.strip()]
     return tuple(shown[-_LAST_LINES:])

@@ -12,6 +12,8 @@ _STEP = 1024
 
 
 class Fit(NamedTuple):
+    """Where a model would lie, and the longest contexts that would fit."""
+
     gpu: int
     ram: int
     """Bytes in each, at the plan's context."""
@@ -22,6 +24,7 @@ class Fit(NamedTuple):
 
 
 def fit_of(plan: Plan) -> Fit | None:
+    """Returns how a plan fits this machine, or None if the model's header is unknown."""
     if not (plan.need and (header := plan.profile.header)):
         return None
     trained = header.trained_context or DEFAULT_CONTEXT

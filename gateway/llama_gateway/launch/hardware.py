@@ -26,6 +26,8 @@ class RamDir:
 
 @dataclass(frozen=True)
 class Hardware:
+    """The memory and the GPUs that a launch can count on."""
+
     ram: int
     ram_available: int
     devices: tuple[Device, ...] = ()
@@ -76,6 +78,7 @@ class Hardware:
 def read_hardware(
     binary: Binary, env: dict[str, str] | None = None, ram_dir: Path | None = None
 ) -> Hardware:
+    """Returns this machine's hardware as one build sees it. It blocks."""
     memory = psutil.virtual_memory()
     ram = min(memory.total, _container_limit() or memory.total)
     return Hardware(
@@ -96,6 +99,7 @@ def _inspect_ram_dir(path: Path | None) -> RamDir | None:
 
 
 def gpu_vendors(root: Path = Path("/")) -> tuple[str, ...]:
+    """Returns the makers of the cards that are present, without asking an engine."""
     vendors = set()
     for device in root.glob("sys/bus/pci/devices/*"):
         vendor = _PCI_VENDORS.get(_read(device / "vendor"))

@@ -19,6 +19,8 @@ _LAUNCH_KEYS = ("model", "mmproj", "kind", "context", "slots", "mtp", "fit_targe
 
 
 class Learned(BaseModel, frozen=True):
+    """The smaller settings with which a launch has worked, and the steps that led to them."""
+
     version: Literal[1] = 1
     extra_margin: NonNegativeInt = 0
     n_cpu_moe: PositiveInt | None = None
@@ -38,14 +40,17 @@ class Learned(BaseModel, frozen=True):
 
 
 def launch_settings(model: ModelSettings) -> dict[str, object]:
-    """The keys that decide a model's command line."""
+    """Returns the keys that decide a model's command line."""
     return {key: getattr(model, key) for key in _LAUNCH_KEYS}
 
 
 def learned_path(
     state_dir: Path, model: ModelSettings, profile: Profile, binary: Binary, hardware: Hardware
 ) -> Path:
-    """Another build, file, setting or card gives another path, and so a fresh try."""
+    """Returns the file that holds what this launch has learned.
+
+    Another build, file, setting or card gives another path, and so a fresh try.
+    """
     cards = [(device.description, round(device.total / GIB)) for device in hardware.devices]
     machine = (cards, round(hardware.ram / GIB))
     key = fingerprint(binary.identity, profile.identity, launch_settings(model), machine)

@@ -29,7 +29,7 @@ _CACHE_RAM_RANGE = (256, 8192)
 
 @dataclass(frozen=True)
 class Estimate:
-    """All in bytes."""
+    """The memory that a launch needs, by its parts, in bytes."""
 
     weights: int
     kv: int
@@ -55,12 +55,16 @@ class Estimate:
         return self.checkpoints_per_sequence // max(self.recurrent_per_sequence, 1)
 
     def sequence_bytes(self, tokens: int, checkpoints: int) -> int:
-        """The size of one conversation's state, after so many checkpoints have been made."""
+        """Returns the size of one conversation's state, after so many checkpoints have been
+        made.
+        """
         kept = min(checkpoints, self.most_checkpoints)
         return self.kv_per_token * tokens + self.recurrent_per_sequence * (1 + kept)
 
     def draft_in_checkpoints(self, tokens: int, checkpoints: int) -> int:
-        """The bytes that older builds add, by copying the draft's KV cache into each checkpoint."""
+        """Returns the bytes that older builds add, by copying the draft's KV cache into each
+        checkpoint.
+        """
         return self.draft_kv_per_token * tokens * min(checkpoints, self.most_checkpoints) * 3 // 4
 
 
@@ -71,6 +75,7 @@ def is_sure_of(header: Header) -> bool:
 def estimate(
     header: Header, flags: Sequence[Flag], *, context: int, slots: int, draft: int, projector: int
 ) -> Estimate:
+    """Returns the memory that a model needs with these flags."""
     blocks = header.blocks - int(header.get("nextn_predict_layers"))
     attention = [block for block in range(blocks) if _attends(header, block)]
     ubatch = number_of(flags, "--ubatch-size", DEFAULT_UBATCH)
@@ -114,7 +119,7 @@ def _attends(header: Header, block: int) -> bool:
 
 
 def _kv_row(header: Header, block: int, flags: Sequence[Flag], suffix: str = "") -> int:
-    """One token's keys and values in one block."""
+    """Returns the bytes of one token's keys and values in one block."""
     heads = _per_block(header.get("attention.head_count"), block) or 1
     row = 0
     for side, length in (("k", "attention.key_length"), ("v", "attention.value_length")):
@@ -141,6 +146,7 @@ def stays_on_cpu(flags: Sequence[Flag]) -> bool:
 
 
 def usable_vram(hardware: Hardware, flags: Sequence[Flag]) -> int:
+    """Returns the bytes on the cards that a launch may fill."""
     if stays_on_cpu(flags) or hardware.shares_memory:
         return 0
     margins = [int(n) for n in value_of(flags, "--fit-target").split(",") if n.isdecimal()]
@@ -151,13 +157,15 @@ def usable_vram(hardware: Hardware, flags: Sequence[Flag]) -> int:
 def room_for_expert_cache(
     need: Estimate, header: Header, hardware: Hardware, flags: Sequence[Flag]
 ) -> int:
-    """With every expert in RAM."""
+    """Returns the bytes that the cards have left when every expert is in RAM."""
     experts = sum(size for name, size in header.tensor_bytes.items() if "_exps" in name)
     return usable_vram(hardware, flags) - (need.total - need.expert_cache - experts)
 
 
 def host_bytes(need: Estimate, header: Header, hardware: Hardware, flags: Sequence[Flag]) -> int:
-    """The part that stays in RAM: what the cards cannot hold, or what was placed there by hand."""
+    """Returns the part that stays in RAM: what the cards cannot hold, or what was placed there by
+    hand.
+    """
     offloaded = header.blocks if find(flags, "--cpu-moe") else number_of(flags, "--n-cpu-moe", 0)
     experts = sum(
         size
@@ -183,7 +191,9 @@ def usable_ram(ram: int) -> int:
 
 
 def size_cache_ram(host: int, hardware: Hardware) -> int:
-    """MiB for the prompt cache: half of what is left, so that files still have a page cache."""
+    """Returns the MiB for the prompt cache: half of what is left, so that files have a page
+    cache.
+    """
     least, most = _CACHE_RAM_RANGE
     half = (hardware.ram_available - host - _SYSTEM_RESERVE) // 2 // MIB
     return min(max(half // least * least, least), most)

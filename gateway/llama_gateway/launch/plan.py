@@ -43,6 +43,8 @@ _SUPERSEDED = {
 
 @dataclass(frozen=True)
 class Plan:
+    """One launch's command line, with the reason for each change and the memory that it needs."""
+
     binary: Binary
     profile: Profile
     model: ModelSettings
@@ -62,7 +64,9 @@ class Plan:
 
     @property
     def argv(self) -> list[str]:
-        """Without the private socket and the warm cache's folder, which are chosen at launch."""
+        """The command line, without the socket and the cache's folder, which are chosen at
+        launch.
+        """
         return [*self.binary.command, *flatten(self.flags)]
 
     @property
@@ -114,7 +118,10 @@ def served_context(model: ModelSettings, header: Header | None) -> int:
 
 
 def base_margins(model: ModelSettings, profile: Profile, binary: Binary) -> tuple[int, ...]:
-    """`auto` leaves room for what this build's fit does not count."""
+    """Returns the MiB to leave free on each device.
+
+    `auto` leaves room for what this build's fit does not count.
+    """
     if model.fit_target != "auto":
         return model.fit_target
     margin = memory.DEFAULT_FIT_TARGET
@@ -127,6 +134,7 @@ def base_margins(model: ModelSettings, profile: Profile, binary: Binary) -> tupl
 def plan_launch(
     model: ModelSettings, profile: Profile, binary: Binary, hardware: Hardware, learned: Learned
 ) -> Plan:
+    """Returns the launch that a model's settings come to, on this build and this machine."""
     planner = _Planner(model, profile, binary, learned)
     context = planner.choose_context(hardware)
     placement = planner.place_layers()
@@ -197,7 +205,7 @@ class _Planner:
         return self._learned.context or context
 
     def size_context(self, context: int) -> int:
-        """For all slots together."""
+        """Returns the context for all slots together."""
         pool, self.flags = (
             number_of(self.flags, "--ctx-size", -1),
             without(self.flags, "--ctx-size"),
@@ -317,7 +325,7 @@ class _Planner:
         return None
 
     def _default(self, name: str, *values: object) -> bool:
-        """Add the flag, unless the user gave it or the build lacks it."""
+        """Adds a flag, unless the user gave it or the build lacks it. Returns whether it did."""
         spelling = None if find(self.flags, name) else self._binary.spelling(name)
         if spelling:
             self.flags.append(Flag.of(spelling, *values))

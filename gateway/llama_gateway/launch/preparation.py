@@ -18,6 +18,8 @@ from llama_gateway.state import read_record
 
 @dataclass(frozen=True)
 class Facts:
+    """Everything that a launch plan is made from, but for past failures."""
+
     model: ModelSettings
     profile: Profile
     binary: Binary
@@ -43,13 +45,14 @@ def load_binary(settings: Settings, model: ModelSettings) -> Binary:
 def gather_facts(
     settings: Settings, model: ModelSettings, profile: Profile, binary: Binary
 ) -> Facts:
+    """Reads the hardware, and returns all the facts of a launch."""
     hardware = read_hardware(binary, model.env, settings.ram_dir)
     file = learned_path(settings.state_dir, model, profile, binary, hardware)
     return Facts(model, profile, binary, hardware, file)
 
 
 def check_flags(settings: Settings) -> None:
-    """Raise for a flag that the engine would refuse, before any model is fetched or loaded."""
+    """Raises for a flag that the engine would refuse, before any model is fetched or loaded."""
     for name, model in settings.models.items():
         binary = load_binary(settings, model)
         if not model.args:
@@ -62,7 +65,7 @@ def check_flags(settings: Settings) -> None:
 
 
 def check_values(plan: Plan, folder: Path) -> None:
-    """The engine parses every flag that comes before --version."""
+    """Raises if the engine refuses a flag's value. It parses every flag before --version."""
     status, output = ask(plan.argv, "--version", folder=folder)
     if status and (complaint := re.search(r"^error.*", output, re.MULTILINE)):
         raise ConfigError(f"the engine refuses the flags: {complaint[0]}")

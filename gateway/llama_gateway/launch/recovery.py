@@ -25,6 +25,8 @@ _Step = tuple[str, dict[str, object]]
 
 
 class Restart(NamedTuple):
+    """The next launch: its changes, the seconds to wait for it, and why."""
+
     learned: Learned
     delay: float
     reason: str
@@ -33,7 +35,7 @@ class Restart(NamedTuple):
 def plan_restart(
     failure: Failure, plan: Plan, learned: Learned, *, was_ready: bool, in_a_row: int
 ) -> Restart | None:
-    """None when another launch would only fail alike."""
+    """Returns the next launch after a failure, or None if it would only fail alike."""
     if better := next_attempt(failure, plan, learned):
         return Restart(better, 0, better.steps[-1])
     was_interrupted = failure.cause in (Cause.KILLED, Cause.STALL)
@@ -44,13 +46,14 @@ def plan_restart(
 
 
 def final_verdict(failure: Failure) -> str:
+    """Returns the message for a failure after which nothing is left to try."""
     if failure.cause in (Cause.OUT_OF_VRAM, Cause.OUT_OF_RAM):
         return str(replace(failure, summary=failure.summary + _OUT_OF_OPTIONS))
     return str(failure)
 
 
 def next_attempt(failure: Failure, plan: Plan, learned: Learned) -> Learned | None:
-    """What to change for the next launch, or None when nothing is left to try."""
+    """Returns what to change for the next launch, or None when nothing is left to try."""
     step: _Step | None = None
     if failure.cause is Cause.MTP and plan.draft:
         step = MTP_OFF, {"mtp_off": True}

@@ -22,7 +22,7 @@ def write_bare_header(path: Path, architecture: str) -> None:
 
 
 def write_blank_hybrid(path: Path) -> None:
-    """A recurrent block, an attention block and an MTP head, all of zeros."""
+    """Writes a model with a recurrent block, an attention block and an MTP head, all of zeros."""
     sizes: dict[str, _Value] = {
         "block_count": 3,
         "nextn_predict_layers": 1,

@@ -23,6 +23,8 @@ _RAM_KEPT_FREE = 8 * GIB
 
 
 class Choice(NamedTuple):
+    """A recipe, the reasons for it, and the values that take the place of its own."""
+
     recipe: str
     reasons: list[str]
     fit_target: int | None = None

@@ -36,7 +36,7 @@ _LOAD_MODES = {
 
 
 def translate(flags: Sequence[Flag], binary: Binary, context: int, notes: list[str]) -> list[Flag]:
-    """The flags as this build takes them. Each change adds to `notes`."""
+    """Returns the flags as this build takes them. Each change adds to `notes`."""
     translated = []
     for flag in _translate_loading(list(flags), binary, notes):
         if new := _respell(flag, binary):

@@ -10,7 +10,10 @@ from llama_gateway.launch.preparation import gather_facts, load_binary
 
 
 def check_changed_models(running: Settings, settings: Settings) -> None:
-    """A file that was missing already does not hold up a change to something else."""
+    """Raises if a new config names a model that is missing, or that the engine cannot load.
+
+    A file that was missing already does not hold up a change to something else.
+    """
     for name, model in settings.models.items():
         before = running.models.get(name)
         if before and _files(before) == _files(model):

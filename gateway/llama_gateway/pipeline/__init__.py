@@ -1,1 +1,5 @@
-"""One request, from its name to its last token."""
+"""The path of one request, from the name of its model to its last token.
+
+Read `service.py` first, and then `generation.py`. This package knows nothing of HTTP, and reaches
+an engine only through a lease from `pool/`.
+"""

@@ -27,6 +27,8 @@ class _Loss(NamedTuple):
 
 
 class Job(ABC):
+    """Work for an engine that can be attempted again after a pause or a crash."""
+
     width = 0
     prompt_field = "input"
 
@@ -49,12 +51,14 @@ class SingleCall(Job):
 
 
 async def run_job(job: Job, lease: Lease, record: RequestRecord) -> None:
-    async def waiting(turn: Awaitable[Instance], phase: Phase = Phase.QUEUED) -> Instance:
+    """Waits for a slot, and attempts a job until it is done or has killed the engine too often."""
+
+    async def waiting(wait: Awaitable[Instance], phase: Phase = Phase.QUEUED) -> Instance:
         supervisor = lease.model.supervisor
         loading = supervisor.seconds_loading
         record.enter(phase)
         try:
-            instance = await turn
+            instance = await wait
         finally:
             record.reassign(phase, Phase.LOADING, supervisor.seconds_loading - loading)
         record.enter(Phase.READING)
@@ -81,7 +85,7 @@ async def run_job(job: Job, lease: Lease, record: RequestRecord) -> None:
 
 
 async def _attempt(job: Job, instance: Instance) -> _Loss | None:
-    """None when the job is done."""
+    """Attempts a job once. Returns how the engine was lost, or None when the job is done."""
     try:
         await job.attempt(instance)
         return None

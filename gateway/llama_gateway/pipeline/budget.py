@@ -12,7 +12,7 @@ _TEMPLATE_ALLOWANCE = 512
 
 
 async def fit_budget(shaped: Shaped, client: EngineClient) -> Shaped:
-    """Keep room for the answer where the context, and not the limit, would end the reply."""
+    """Keeps room for the answer where the context, and not the limit, would end the reply."""
     if not shaped.thinking or shaped.has_own_budget:
         return shaped
     context = client.context
@@ -34,7 +34,10 @@ async def fit_budget(shaped: Shaped, client: EngineClient) -> Shaped:
 
 
 async def budget_after_prefill(shaped: Shaped, client: EngineClient) -> Shaped:
-    """A prefilled thought counts against the budget, and one that is over it is never stopped."""
+    """Fits the thinking budget to a prefilled thought.
+
+    A prefilled thought counts against the budget, and one that is over it is never stopped.
+    """
     if not shaped.prefill or (budget := shaped.options.get(BUDGET_FIELD, -1)) < 0:
         return shaped
     if shaped.prefill["content"]:

@@ -55,7 +55,7 @@ class Body:
             self._whole = orjson.dumps(self._whole)
 
     def take(self) -> Json:
-        """All of it, once."""
+        """Returns the whole request, and lets go of it."""
         whole, self._whole, self.added = self.look(), {}, {}
         return whole
 
@@ -70,7 +70,10 @@ class Reply(Protocol):
     async def send_json(self, payload: object) -> None: ...
 
     def write_with(self, writer: Writer, *, streamed: bool) -> None:
-        """From now on, a stream is kept alive through any silence."""
+        """Sets the writer of the reply's dialect.
+
+        From now on, a stream is kept alive through any silence.
+        """
 
     def begin(self, *, streamed: bool) -> None:
         """Chunks will follow. Unstreamed, beginning again drops those that were put."""
@@ -82,6 +85,8 @@ class Reply(Protocol):
 
 @dataclass(frozen=True)
 class Call:
+    """One request in flight: its body, its headers, its record and the way back."""
+
     body: Body
     headers: dict[bytes, bytes]
     arrival: Arrival

@@ -35,7 +35,10 @@ END_THOUGHT = Continue({BUDGET_FIELD: 1})
 
 @dataclass
 class EngineRun:
-    """Its result is the relay's verdict, which a pause or a cut thought turns into a `Continue`."""
+    """Sends one request to the engine, and relays its stream.
+
+    Its result is the relay's verdict, which a pause or a cut thought turns into a `Continue`.
+    """
 
     call: Call
     lease: Lease
@@ -48,7 +51,10 @@ class EngineRun:
     """Called when the reply is whole, ahead of the slot's bookkeeping."""
 
     async def run(self, asked: Shaped, sent: Shaped) -> None:
-        """`asked` is the client's request, by which the cache knows it. `sent` has the prefill."""
+        """Claims a slot, and runs the request in it.
+
+        `asked` is the client's request, by which the cache knows it. `sent` has the prefill.
+        """
         transcript, instance = self.relay.transcript, self.instance
         claiming = self.lease.model.cache.claim(
             instance,

@@ -32,6 +32,8 @@ _SHORT_REPLY = 256
 
 
 class Generation(Job):
+    """Produces one reply from the engine's stream, across pauses, crashes and rescues."""
+
     def __init__(
         self, call: Call, dialect: Dialect, shaped: Shaped, lease: Lease, rescues: frozenset[Rescue]
     ) -> None:

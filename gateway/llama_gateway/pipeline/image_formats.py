@@ -13,7 +13,10 @@ _MOST_PIXELS = 50_000_000
 
 
 def needs_conversion(url: str) -> bool:
-    """By its bytes, since clients name the type wrongly."""
+    """Tells whether the engine cannot read an image.
+
+    Its bytes decide, as clients misname the type.
+    """
     start = url.find(",") + 1
     try:
         return bool(_SIGNATURES.match(base64.b64decode(url[start : start + 16])))
@@ -22,7 +25,7 @@ def needs_conversion(url: str) -> bool:
 
 
 def as_png(url: str, param: str) -> str:
-    """It blocks."""
+    """Returns an image as a PNG. It blocks."""
     try:
         return _converted(url)
     except (OSError, ValueError, SyntaxError) as error:

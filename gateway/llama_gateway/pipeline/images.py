@@ -20,6 +20,7 @@ _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
 def is_public(address: str) -> bool:
+    """Tells whether an address is on the public internet."""
     ip = ipaddress.ip_address(address)
     if isinstance(ip, ipaddress.IPv6Address):
         translated = ipaddress.IPv4Address(int(ip) & 0xFFFFFFFF) if ip in _NAT64 else None
@@ -33,7 +34,10 @@ def is_public(address: str) -> bool:
 async def inline_images(
     shaped: Shaped, settings: Settings, size: int, *, has_projector: bool
 ) -> Shaped:
-    """With its images inlined, a request of this `size` must still fit the body limit."""
+    """Returns a request with its image URLs fetched and inlined.
+
+    With its images inlined, a request of this `size` must still fit the body limit.
+    """
     if not shaped.has_images:
         return shaped
     room, messages = (settings.limits.body - size) * 3 // 4, shaped.body["messages"]

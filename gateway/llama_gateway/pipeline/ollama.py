@@ -40,6 +40,8 @@ class _EmbedOne(_Embed):
 
 
 class OllamaService:
+    """Answers Ollama's requests through the ordinary service."""
+
     def __init__(self, pool: Pool, service: Service) -> None:
         self._pool, self._service = pool, service
 
@@ -68,7 +70,10 @@ class OllamaService:
                 await call.reply.send_json({"model": name, "embeddings": [], "embedding": []})
 
     async def _load_or_unload(self, call: Call, kind: Kind | None) -> tuple[str, str]:
-        """A request with no prompt. Unloading is left to `keep_alive`."""
+        """Loads a model, and returns its name and what was done.
+
+        A request with no prompt. Unloading is left to `keep_alive`.
+        """
         name, settings = call.body.options.get("model"), self._pool.settings
         target = resolve_target(name, settings, kind)
         is_unload = ollama.keep_alive_of(call.body.options) == 0

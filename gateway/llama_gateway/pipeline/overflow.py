@@ -22,6 +22,7 @@ _IMAGE_HEAD = 512 * 1024
 
 
 async def refuse_overflow(shaped: Shaped, model: Model, profile: Profile, param: str) -> None:
+    """Raises if a request's text and images surely do not fit the context."""
     if not shaped.has_images and not is_suspect(len(shaped.prompt), model):
         return
     images = 0
@@ -32,7 +33,10 @@ async def refuse_overflow(shaped: Shaped, model: Model, profile: Profile, param:
 
 
 def is_suspect(size: int, model: Model) -> bool:
-    """A request that has to wait anyway loses nothing by being counted."""
+    """Tells whether a prompt of so many bytes is worth counting first.
+
+    A request that has to wait anyway loses nothing by being counted.
+    """
     leeway = _SUSPECT_BYTES_PER_TOKEN if model.scheduled.has_free_slot else 1
     return size > model.supervisor.context * leeway
 
@@ -40,6 +44,7 @@ def is_suspect(size: int, model: Model) -> bool:
 async def refuse_long_text(
     text: str, model: Model, profile: Profile, param: str, beside: int = 0
 ) -> None:
+    """Raises if a text surely does not fit the context, with so many tokens `beside` it."""
     context, serving = model.supervisor.context, model.supervisor.serving
     tokens = least_text_tokens(len(text), profile.header)
     if serving and tokens + beside <= context and is_suspect(len(text), model):

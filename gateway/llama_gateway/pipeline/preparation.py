@@ -26,7 +26,10 @@ from llama_gateway.threads import in_thread
 
 
 class Preparation:
-    """It is made before the request queues, since it gives a side request its priority."""
+    """Turns one client's request into the engine's.
+
+    It is made before the request queues, since it gives a side request its priority.
+    """
 
     def __init__(self, pool: Pool, call: Call, dialect: Dialect, target: Target) -> None:
         self._pool, self._call, self._dialect, self._target = pool, call, dialect, target

@@ -30,6 +30,8 @@ _BYTES_PER_SLOT = 8 * 1024
 
 
 class Batch(Job):
+    """Sends a list of inputs to the engine in pieces, and joins the results."""
+
     kind: ClassVar[Kind]
     list_field: ClassVar[str]
     """Where the engine's reply has one item for each input."""
@@ -63,7 +65,7 @@ class Batch(Job):
 
     @abstractmethod
     def reply(self) -> tuple[Json, dict[str, str]]:
-        """For the client, with the adjustments that it took."""
+        """Returns the reply for the client, with the adjustments that it took."""
 
     def wrapped(self, reply: Json, name: str) -> object:
         return reply | {"model": name}
@@ -120,6 +122,8 @@ class Batch(Job):
 
 
 class Embedding(Batch):
+    """A batch of inputs for OpenAI's /v1/embeddings."""
+
     kind, list_field = "embedding", "data"
 
     def __init__(self, request: Json, lease: Lease) -> None:
@@ -139,16 +143,22 @@ class Embedding(Batch):
 
 
 class NativeEmbedding(Embedding):
+    """The same, for the engine's own /embedding."""
+
     def wrapped(self, reply: Json, name: str) -> object:
         return retrieval.native_embedding_reply(reply)
 
 
 class TeiEmbedding(Embedding):
+    """The same, for TEI's /embed."""
+
     def wrapped(self, reply: Json, name: str) -> object:
         return [item["embedding"] for item in reply["data"]]
 
 
 class Reranking(Batch):
+    """A batch of documents, each scored against one query."""
+
     kind, list_field = "rerank", "results"
 
     def __init__(self, request: Json, lease: Lease) -> None:

@@ -25,6 +25,8 @@ from llama_gateway.telemetry.records import Phase
 
 
 class Service:
+    """Answers each kind of request that reaches a model."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
 
@@ -130,7 +132,7 @@ class Service:
         call.record.enter(Phase.LOADING)
         profile = await lease.profile()
         call.record.enter(Phase.QUEUED)
-        await self._pool.admission.turn_to_parse(call.arrival)
+        await self._pool.admission.wait_to_parse(call.arrival)
         return profile
 
     async def _use_template(

@@ -7,6 +7,7 @@ _OF_THE_PROMPT = ("prompt_n", "prompt_ms", "cache_n")
 
 
 def with_rates(timings: Json) -> Json:
+    """Returns timings with their speeds filled in."""
     rates = {}
     for part in ("prompt", "predicted"):
         if (count := timings.get(f"{part}_n")) and (spent := timings.get(f"{part}_ms")):
@@ -16,6 +17,7 @@ def with_rates(timings: Json) -> Json:
 
 
 def usage_of(timings: Json) -> Json:
+    """Returns OpenAI's `usage` for the engine's timings."""
     cached, generated = timings.get("cache_n", 0), timings.get("predicted_n", 0)
     prompt = cached + timings.get("prompt_n", 0)
     return {
@@ -27,13 +29,18 @@ def usage_of(timings: Json) -> Json:
 
 
 class Totals:
+    """Adds up the timings of a reply's results."""
+
     def __init__(self, choices: int) -> None:
         self.count = 0
         self.timings: Json = {}
         self._choices = choices
 
     def add(self, index: int, timings: Json) -> None:
-        """The choices of one prompt lie side by side, and it counts once for all of them."""
+        """Counts one result.
+
+        The choices of one prompt lie side by side, and it counts once for all of them.
+        """
         self.count += 1
         for key in (*ADDED_UP, *(() if index % self._choices else _OF_THE_PROMPT)):
             if key in timings:

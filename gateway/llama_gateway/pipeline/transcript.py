@@ -10,6 +10,8 @@ LONGEST_REPEAT = 2000
 
 
 class Transcript:
+    """What the engine has written for one reply, across all its runs."""
+
     def __init__(self, form: Form, choices: int = 1, results: int = 1) -> None:
         self.reasoning: list[str] = []
         self.content: list[str] = []

@@ -25,7 +25,10 @@ from llama_gateway.telemetry.records import Phase
 
 
 class WholeGeneration(Job):
-    """For what the engine leaves out of a stream, such as the logprobs of tokens with no text."""
+    """Produces a reply that the engine gives all at once.
+
+    That is for what the engine leaves out of a stream, such as the logprobs of tokens with no text.
+    """
 
     def __init__(
         self,

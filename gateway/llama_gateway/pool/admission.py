@@ -12,6 +12,8 @@ _LARGE = 64 * 1024
 
 @dataclass(eq=False)
 class Arrival:
+    """One request that is arriving or waiting, with the bytes that it holds."""
+
     priority: int
     abort: Callable[[ApiError], None]
     """Ends its request with this error."""
@@ -20,6 +22,8 @@ class Arrival:
 
 
 class Admission:
+    """Keeps the waiting requests within the limits on their number and their bytes."""
+
     def __init__(self, limits: Callable[[], Limits]) -> None:
         self._limits = limits
         self._arrivals: dict[Arrival, None] = {}
@@ -27,14 +31,14 @@ class Admission:
         self._parsing = asyncio.Lock()
 
     def received(self, arrival: Arrival, size: int, *, is_last: bool) -> None:
-        """More of its body has come. One request alone is bound only by `limits.body`."""
+        """Counts more of a request's body. One request alone is bound only by `limits.body`."""
         arrival.size += size
         self._arrivals[arrival] = None
         if not is_last and len(self._arrivals) > 1:
             self._make_room(arrival)
 
     def named(self, arrival: Arrival, priority: int, *, must_wait: bool) -> None:
-        """Its model and its priority are known."""
+        """Notes a request's priority, once its model is known, and makes room if it must wait."""
         arrival.priority, arrival.is_queued = priority, must_wait
         if must_wait:
             self._make_room(arrival)
@@ -42,14 +46,17 @@ class Admission:
     def left(self, arrival: Arrival) -> None:
         self._arrivals.pop(arrival, None)
 
-    async def turn_to_parse(self, arrival: Arrival) -> None:
-        """Large bodies take turns, so that the loop serves others between any two of them."""
+    async def wait_to_parse(self, arrival: Arrival) -> None:
+        """Lets large bodies be parsed one at a time, so that the loop serves others in between."""
         if arrival.size > _LARGE and len(self._arrivals) > 1:
             async with self._parsing:
                 await asyncio.sleep(0)
 
     def _make_room(self, arrival: Arrival) -> None:
-        """The least urgent give way, newest first, but only if that is enough."""
+        """Refuses other requests, or this one, until the queue is within its limits.
+
+        The least urgent give way, newest first, but only if that is enough.
+        """
         limits, arrivals = self._limits(), self._arrivals
         extra_bytes = sum(other.size for other in arrivals) - limits.queue_bytes
         extra = sum(o.is_queued for o in arrivals) - limits.queue if arrival.is_queued else 0

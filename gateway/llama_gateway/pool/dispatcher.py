@@ -12,6 +12,8 @@ from llama_gateway.tasks import Changes, now
 
 
 class Dispatcher:
+    """Asks the scheduler after each event, and starts, stops and notifies as it says."""
+
     def __init__(self, models: Registry, sizer: Sizer) -> None:
         self.scheduler = Scheduler(models.scheduled, sizer.limit)
         self._models, self._sizer = models, sizer
@@ -22,7 +24,10 @@ class Dispatcher:
         self._is_due = self._is_deciding = self._is_closed = False
 
     def decide(self) -> None:
-        """Call it after any event. One that a decision itself causes waits for the others."""
+        """Carries out whatever the scheduler now decides.
+
+        Call it after any event. One that a decision itself causes waits for the others.
+        """
         self._is_due = True
         if self._is_deciding or self._is_closed:
             return

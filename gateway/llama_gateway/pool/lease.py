@@ -31,7 +31,10 @@ class Terms:
 
 
 class Lease:
-    """Leaving the `with` block gives up the slot, or the place in the queue."""
+    """One request's or one load's claim on a model.
+
+    Leaving the `with` block gives up the slot, or the place in the queue.
+    """
 
     def __init__(
         self, dispatcher: Dispatcher, model: Model, priority: int, terms: Terms | None = None
@@ -81,7 +84,10 @@ class Lease:
         return bool(self._request and self._request.asked_to_pause)
 
     async def profile(self) -> Profile:
-        """Nothing is evicted for a model before its files are known to be here."""
+        """Waits for the model's files, and returns what they say.
+
+        Nothing is evicted for a model before its files are known to be here.
+        """
         if profile := self.model.profile_at_hand:
             return profile
         had_none = self.model.files.error is not None
@@ -95,7 +101,7 @@ class Lease:
         return profile
 
     async def files_found(self) -> None:
-        """Like `profile`, but it waits for as long as they are missing."""
+        """Waits for as long as the model's files are missing."""
         async with self._waiting(None):
             await self.model.files.found()
 
@@ -105,22 +111,22 @@ class Lease:
             self._priority, self._arrival, now(), width, needs_next, self._notify
         )
         self._scheduler.submitted(self.model.scheduled, self._request)
-        return await self._turn(self._deadline)
+        return await self._await_slot(self._deadline)
 
     async def resume_later(self) -> Instance:
-        """Give way to a more urgent request. Ageing makes sure that the wait ends."""
+        """Gives up the slot, and waits to get one again. Ageing makes sure that the wait ends."""
         assert self._request and self._terms
         self._terms.on_pause()
         self._scheduler.requeued(self.model.scheduled, self._request, self._request.width, now())
-        return await self._turn(None)
+        return await self._await_slot(None)
 
     async def retry_alone(self) -> Instance:
-        """With every slot, so that a request which kills the engine takes no other with it."""
+        """Waits for every slot, so that a request which kills the engine takes no other with it."""
         assert self._request
         self._scheduler.requeued(self.model.scheduled, self._request, ALL_SLOTS, now())
         if self._deadline and self._deadline > now():
-            return await self._turn(self._deadline)
-        return await self._turn(now() + self.model.config.settings.limits.queue_wait)
+            return await self._await_slot(self._deadline)
+        return await self._await_slot(now() + self.model.config.settings.limits.queue_wait)
 
     def set_pausable(self, pausable: bool) -> None:
         if self._request and self._request.pausable != pausable:
@@ -132,7 +138,7 @@ class Lease:
         self._on_pause_request = callback
 
     def end_wait(self, error: Unavailable) -> None:
-        """Its present wait ends in this error, or else its next one."""
+        """Ends its present wait with this error, or else its next one."""
         self._error = error
         if not self.has_slot:
             self._withdraw()
@@ -143,7 +149,10 @@ class Lease:
             self.end_wait(self.model.supervisor.cannot_start(self.model.supervisor.last_error))
 
     def _outgrows_running_engine(self, width: int) -> bool:
-        """No token is shorter than a byte."""
+        """Tells whether a request may need the larger launch that a reload has asked for.
+
+        No token is shorter than a byte.
+        """
         supervisor = self.model.supervisor
         if not (self._terms and (old := supervisor.instance) and supervisor.is_outdated):
             return False
@@ -163,7 +172,7 @@ class Lease:
         elif self._on_pause_request:
             self._on_pause_request()
 
-    async def _turn(self, deadline: float | None) -> Instance:
+    async def _await_slot(self, deadline: float | None) -> Instance:
         supervisor = self.model.supervisor
         self._dispatcher.decide()
         if self.has_slot:  # Just granted, so the engine is ready and nothing waits.

@@ -32,6 +32,8 @@ class Holder(Protocol):
 
 
 class Model:
+    """Joins the parts that belong to one configured model."""
+
     def __init__(
         self,
         name: str,
@@ -83,7 +85,7 @@ class Model:
 
     @property
     def profile_at_hand(self) -> Profile | None:
-        """Of the files that a request which came now would be answered from."""
+        """The profile of the files from which a request that came now would be answered."""
         serving = self.supervisor.serving
         return serving.plan.profile if serving else self.files.current
 

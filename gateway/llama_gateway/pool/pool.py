@@ -30,6 +30,8 @@ from llama_gateway.telemetry.recorder import Recorder
 
 
 class Pool:
+    """Owns the models of a running gateway, and all that they share."""
+
     def __init__(
         self, settings: Settings, metrics: Metrics, host: Host, background: Background
     ) -> None:
@@ -63,7 +65,10 @@ class Pool:
         self._background.spawn(self._tidy_hourly, "Tidying the warm cache")
 
     def admit(self, name: str, priority: str, arrival: Arrival, patience: float | None) -> Lease:
-        """A place in the queue. `patience` is the most seconds that the request will wait."""
+        """Returns a place in the queue.
+
+        `patience` is the most seconds that the request will wait.
+        """
         if self.is_draining:
             raise stopping()
         model, rank, longest = (
@@ -91,7 +96,10 @@ class Pool:
             await lease.acquire(0)
 
     async def unload(self, name: str) -> None:
-        """Running requests finish first, and those that wait load it again. A download ends."""
+        """Unloads a model, and returns when it is gone.
+
+        Running requests finish first, and those that wait load it again. A download ends.
+        """
         self._was_unloaded |= name == self.settings.main_model
         problem = f"{name} was unloaded before it was ready."
         for model in self.models.named(name):
@@ -104,7 +112,7 @@ class Pool:
             await in_memory.supervisor.next_stop()
 
     def keep_alive(self, name: str, seconds: float | None) -> None:
-        """A client's own `idle_unload`, which a pinned model ignores."""
+        """Sets a client's own `idle_unload` for a model. A pinned model ignores it."""
         if name in self.settings.models and not (model := self.models[name]).keys.pinned:
             self._scheduler.kept_alive(model.scheduled, seconds)
             self._dispatcher.decide()
@@ -153,7 +161,11 @@ class Pool:
             raise Unavailable(f"{self.pause_message} Nothing loads meanwhile.", code="paused")
 
     def reconfigure(self, settings: Settings) -> None:
-        """A changed launch restarts under its queue. Only other weights make another model."""
+        """Applies new settings.
+
+        A model whose launch has changed restarts, and keeps its queue. Only other weights make
+        another model.
+        """
         main_before, was_wanted = self.settings.main_model, set()
         Progress.cancel(self.settings.sources - settings.sources)
         self.settings = settings
@@ -182,7 +194,7 @@ class Pool:
         self._dispatcher.decide()
 
     def drain(self) -> None:
-        """Take no more requests."""
+        """Refuses all requests from now on."""
         self.is_draining = self.cache.disk.is_shutting_down = True
 
     async def close(self, *, save: bool) -> None:

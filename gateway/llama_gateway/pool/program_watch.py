@@ -81,15 +81,18 @@ def _names_of(pid: int) -> tuple[str, ...]:
     """Returns a process's name, and its command's. Games under Proton rename their process."""
     names: list[str] = []
     with suppress(psutil.Error, OSError):
-        process = psutil.Process(pid)
-        names.append(process.name())
-        if not psutil.WINDOWS:
-            names += [PureWindowsPath(word).name for word in process.cmdline()[:1]]
+        names.append(psutil.Process(pid).name())
+    with suppress(psutil.Error, OSError):
+        if not (psutil.WINDOWS and names):  # There the name is the file's, and cheaper to read.
+            names += [PureWindowsPath(word).name for word in psutil.Process(pid).cmdline()[:1]]
     return tuple(names)
 
 
 def _matching_name(names: Sequence[str], patterns: Sequence[str]) -> str | None:
-    """Case and the ending `.exe` do not count, so that one config suits every system."""
+    """Returns the first of a process's names that a pattern matches.
+
+    Case and the ending `.exe` do not count, so that one config suits every system.
+    """
     for name in names:
         for pattern in patterns:
             plain_name, plain = (text.lower().removesuffix(".exe") for text in (name, pattern))
@@ -99,7 +102,10 @@ def _matching_name(names: Sequence[str], patterns: Sequence[str]) -> str | None:
 
 
 def _is_another_live_program(pid: int) -> bool:
-    """A pattern such as `llama*` must not pause the gateway for its own engine."""
+    """Tells whether a process is alive, and not the gateway or its child.
+
+    A pattern such as `llama*` must not pause the gateway for its own engine.
+    """
     with suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
         family = [pid, *(parent.pid for parent in process.parents())]

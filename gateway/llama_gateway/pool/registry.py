@@ -7,6 +7,8 @@ from llama_gateway.scheduling.model import ScheduledModel
 
 
 class Registry:
+    """Every model of the gateway, by its name."""
+
     def __init__(self) -> None:
         self._models: list[Model] = []
 
@@ -14,15 +16,15 @@ class Registry:
         return iter(self._models.copy())
 
     def __getitem__(self, name: str) -> Model:
-        """The one that new requests for this name go to."""
+        """Returns the model that new requests for this name go to."""
         return next(m for m in self._models if m.name == name and not m.scheduled.retired)
 
     def named(self, name: str) -> list[Model]:
-        """Newest first."""
+        """Returns the models with this name, newest first."""
         return [model for model in reversed(self._models) if model.name == name]
 
     def in_memory(self, name: str) -> Model:
-        """Of those with this name, the one that has an engine, or else the newest."""
+        """Returns the model with this name that has an engine, or else the newest."""
         return min(self.named(name), key=lambda model: model.scheduled.is_absent)
 
     def scheduled(self) -> list[ScheduledModel]:

@@ -23,11 +23,13 @@ log = logging.getLogger(__name__)
 
 
 class Reloader:
+    """Watches the config, and applies it if it is sound."""
+
     def __init__(self, source: ConfigSource, pool: Pool) -> None:
         self.error: str | None = None
         """Why the last reload was refused."""
         self._source, self._pool = source, pool
-        self._requested, self._turn = asyncio.Event(), asyncio.Lock()
+        self._requested, self._one_at_a_time = asyncio.Event(), asyncio.Lock()
         self._applied = self._identity()
 
     def request(self) -> None:
@@ -47,7 +49,7 @@ class Reloader:
                 await self.reload()
 
     async def reload(self) -> None:
-        async with self._turn:
+        async with self._one_at_a_time:
             self._applied = self._identity()
             with surviving("Reloading the config"):
                 await self._reload()

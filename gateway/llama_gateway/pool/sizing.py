@@ -22,6 +22,7 @@ _DRIVER_CONTEXT = 300 * MIB  # Each process has its own.
 
 
 def footprint_of(plan: Plan) -> Memory:
+    """Returns the VRAM and the RAM that a launch takes from other models."""
     if not plan.need:
         return EVERYTHING
     if not memory.usable_vram(plan.hardware, plan.flags):
@@ -33,6 +34,8 @@ def footprint_of(plan: Plan) -> Memory:
 
 
 class Sizer:
+    """Tells the scheduler how large each model is, and how much memory there is."""
+
     def __init__(
         self, models: Registry, settings: Callable[[], Settings], host: Host, background: Background
     ) -> None:
@@ -71,7 +74,10 @@ class Sizer:
             report(model, footprint)
 
     def _note(self, hardware: Hardware) -> None:
-        """What is free says most while no model of ours is loaded."""
+        """Takes the memory for models from a reading of the hardware.
+
+        What is free says most while no model of ours is loaded.
+        """
         ours = [m.scheduled.footprint for m in self._models if not m.scheduled.is_absent]
         if ours and self._capacity:
             return

@@ -31,6 +31,8 @@ _PEEK_WAIT = 30
 
 
 class Monitor:
+    """Reports on the models, for `status`, /ready, /metrics and the dashboard."""
+
     def __init__(
         self,
         pool: Pool,
@@ -109,7 +111,7 @@ class Monitor:
     async def peek(
         self, name: str | None, look: Callable[[EngineClient], Awaitable[object]]
     ) -> object:
-        """One of the engine's own read-only routes."""
+        """Returns the answer of one of the engine's own read-only routes."""
         model = self._pool.models.in_memory(resolve_target(name, self._pool.settings, None).model)
         if instance := model.supervisor.serving:
             with suppress(EngineLost, ApiError, TimeoutError):
@@ -158,7 +160,9 @@ class Monitor:
             del self._scrapes[instance]
 
     def _names(self) -> list[str]:
-        """The configured ones, and then those that a reload removed and that are still at work."""
+        """Returns the configured names, and then those that a reload removed and that still
+        work.
+        """
         pool = self._pool
         return list(dict.fromkeys([*pool.settings.models, *(model.name for model in pool.models)]))
 
@@ -180,7 +184,7 @@ class Monitor:
         return record.describe_in_flight(is_loading=any(m.supervisor.is_loading for m in namesakes))
 
     def _waiting_for(self, model: Model) -> str | None:
-        """Why a change that has been asked for is not done yet."""
+        """Returns why a change that has been asked for is not done yet."""
         scheduled, running = model.scheduled, len(model.scheduled.queue.begun)
         if model.files.is_reading and not model.files.error and scheduled.is_absent:
             return "its files"

@@ -13,9 +13,11 @@ log = logging.getLogger(__name__)
 
 
 class Updater:
+    """Makes the trial of `engine update` inside a running gateway."""
+
     def __init__(self, pool: Pool, reloader: Reloader) -> None:
         self._pool, self._reloader = pool, reloader
-        self._turn = asyncio.Lock()
+        self._one_at_a_time = asyncio.Lock()
 
     async def try_build(self, name: str) -> str | None:
         """Makes an installed build the active one if it works. Otherwise gives the reason."""
@@ -24,7 +26,7 @@ class Updater:
                 "The gateway has no such build. Run the command as its user, on its machine.",
                 code="engine_not_found",
             )
-        async with self._turn, self._pool.vacated() as host:
+        async with self._one_at_a_time, self._pool.vacated() as host:
             if problem := await prove_build(host, self._pool.settings, build.path):
                 log.warning("The engine %s does not work, and is not used. %s", name, problem)
                 return problem

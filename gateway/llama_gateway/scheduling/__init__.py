@@ -1,1 +1,5 @@
-"""Who runs, and which models are in memory. No I/O and no clock."""
+"""Decides which requests run, and which models are in memory.
+
+Read `scheduler.py` first. Nothing here does I/O or reads a clock, so any order of events can be
+tested.
+"""

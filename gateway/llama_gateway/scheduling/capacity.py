@@ -9,7 +9,7 @@ _MOST_SEARCHED = 12
 
 
 class Memory(NamedTuple):
-    """Bytes. A model that fits itself to the card takes infinite `vram`."""
+    """VRAM and RAM, in bytes. A model that fits itself to the card takes infinite `vram`."""
 
     vram: float
     ram: float
@@ -19,7 +19,10 @@ EVERYTHING = Memory(math.inf, math.inf)
 
 
 def fits(models: Iterable[Memory], room: Memory) -> bool:
-    """Any one model does, since nothing else could be done for it."""
+    """Tells whether models of these sizes fit together.
+
+    Any one model does, since nothing else could be done for it.
+    """
     sizes = list(models)
     for index, space in enumerate(room):
         taken = [size[index] for size in sizes if size[index]]
@@ -29,7 +32,7 @@ def fits(models: Iterable[Memory], room: Memory) -> bool:
 
 
 def beside(fixed: Sequence[Memory], capacity: Memory) -> Memory:
-    """The room that is left by those that cannot be evicted."""
+    """Returns the room that is left by those that cannot be evicted."""
     vram, ram = sum(size.vram for size in fixed), sum(size.ram for size in fixed)
     return Memory(capacity.vram - vram, capacity.ram - ram)
 

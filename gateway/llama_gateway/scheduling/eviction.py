@@ -7,9 +7,9 @@ from llama_gateway.scheduling.model import ScheduledModel
 from llama_gateway.scheduling.queue import BACKGROUND
 
 # A client's next request often comes right after its last, and a swap costs far more than this.
-LINGER = 0.5
+IDLE_BEFORE_EVICTION = 0.5
 # How long a busy model may keep another out.
-PATIENCE = 20
+LONGEST_KEPT_OUT = 20
 
 
 Limit = int | Memory
@@ -17,6 +17,7 @@ Limit = int | Memory
 
 
 def has_room(wanted: ScheduledModel, models: Sequence[ScheduledModel], limit: Limit) -> bool:
+    """Tells whether a model can load without another one leaving."""
     present = [model for model in models if not model.is_absent]
     if any(model.name == wanted.name for model in present):
         return False  # A reload has left two with this name, and they take turns.
@@ -28,15 +29,17 @@ def has_room(wanted: ScheduledModel, models: Sequence[ScheduledModel], limit: Li
 def choose_victim(
     wanted: ScheduledModel | None, models: Sequence[ScheduledModel], limit: Limit, now: float
 ) -> ScheduledModel | None:
-    """The model that should leave now: for `wanted`, or because `max_loaded` was lowered."""
+    """Returns the model that should leave now: for `wanted`, or because `max_loaded` was
+    lowered.
+    """
     residents = [model for model in models if model.is_resident]
-    rivals = [model for model in residents if wanted and model.name == wanted.name]
-    if not rivals and isinstance(limit, Memory):
-        rivals = _in_the_way(wanted, residents, limit) if wanted else []
-    elif not rivals and isinstance(limit, int):
-        rivals = [model for model in residents if model.swappable]
-        rivals = rivals if len(rivals) + bool(wanted and wanted.swappable) > limit else []
-    victim = min(rivals, key=_recency, default=None)
+    evictable = [model for model in residents if wanted and model.name == wanted.name]
+    if not evictable and isinstance(limit, Memory):
+        evictable = _in_the_way(wanted, residents, limit) if wanted else []
+    elif not evictable and isinstance(limit, int):
+        evictable = [model for model in residents if model.swappable]
+        evictable = evictable if len(evictable) + bool(wanted and wanted.swappable) > limit else []
+    victim = min(evictable, key=_recency, default=None)
     return victim if victim and (not wanted or _gives_way(victim, wanted, now)) else None
 
 
@@ -49,9 +52,9 @@ def _in_the_way(
 ) -> list[ScheduledModel]:
     if not wanted.swappable:
         return []
-    rivals = sorted((model for model in present if model.swappable), key=_recency)
+    evictable = sorted((model for model in present if model.swappable), key=_recency)
     room = beside([_size(model) for model in present if not model.swappable], capacity)
-    return [rivals[i] for i in fewest_to_evict(_size(wanted), list(map(_size, rivals)), room)]
+    return [evictable[i] for i in fewest_to_evict(_size(wanted), list(map(_size, evictable)), room)]
 
 
 def _size(model: ScheduledModel) -> Memory:
@@ -61,10 +64,10 @@ def _size(model: ScheduledModel) -> Memory:
 def _gives_way(victim: ScheduledModel, wanted: ScheduledModel, now: float) -> bool:
     if victim.ready_since is None or victim.last_grant < victim.ready_since:
         return victim.is_idle  # Those that it was loaded for are served first.
-    if victim.is_idle and now - victim.idle_since >= LINGER:
+    if victim.is_idle and now - victim.idle_since >= IDLE_BEFORE_EVICTION:
         return True
     if not (requests := [r for r in wanted.queue.waiting if r.priority != BACKGROUND]):
         return False
     defence = min((r.priority for r in victim.queue.waiting), default=victim.last_priority)
     kept_out = now - max(min(request.since for request in requests), victim.ready_since)
-    return min(request.priority for request in requests) < defence or kept_out >= PATIENCE
+    return min(request.priority for request in requests) < defence or kept_out >= LONGEST_KEPT_OUT

@@ -14,7 +14,7 @@ class Engine(Protocol):
 
     @property
     def ready_slots(self) -> int:
-        """None are ready unless the engine is."""
+        """The number of slots, or 0 unless the engine is ready."""
 
     @property
     def is_outdated(self) -> bool:
@@ -31,6 +31,8 @@ class Residency(Enum):
 
 @dataclass(eq=False)
 class ScheduledModel:
+    """One model's queue, and its place in memory."""
+
     name: str
     engine: Engine
     queue: SlotQueue = field(default_factory=SlotQueue)

@@ -14,6 +14,8 @@ AGEING_WHILE_PAUSED = 1
 
 @dataclass(eq=False)
 class SlotRequest:
+    """One request's wish for slots, and whether it has them."""
+
     priority: int
     arrival: int
     since: float
@@ -38,6 +40,8 @@ class SlotRequest:
 
 @dataclass(eq=False)
 class SlotQueue:
+    """The requests that wait for one model's slots, and those that hold them."""
+
     waiting: list[SlotRequest] = field(default_factory=list)
     running: list[SlotRequest] = field(default_factory=list)
     _may_age: bool = True
@@ -58,7 +62,7 @@ class SlotQueue:
         request.held, request.pausable, request.asked_to_pause = None, False, False
 
     def grant(self, slots: int, now: float, *, closing: bool) -> list[SlotRequest]:
-        """Start the requests whose turn it is."""
+        """Starts the requests that are next, and returns them."""
         eligible = self._eligible(closing)
         granted = [request for request in eligible if not request.width]
         eligible = [request for request in eligible if request.width]
@@ -80,7 +84,10 @@ class SlotQueue:
         return granted
 
     def ask_to_pause(self, slots: int, *, closing: bool) -> list[SlotRequest]:
-        """Mark the running requests that stand in a more urgent one's way. Gives the new ones."""
+        """Marks the running requests that stand in a more urgent one's way.
+
+        Returns the new ones.
+        """
         asked, eligible = [], self._eligible(closing)
         room = slots - self.held
         for request in sorted(self.running, key=lambda r: (-r.priority, -r.arrival)):
@@ -102,7 +109,10 @@ class SlotQueue:
         return asked
 
     def _eligible(self, closing: bool) -> list[SlotRequest]:
-        """A model that is closing takes only what outranks a request that keeps it open."""
+        """Returns the waiting requests that may start.
+
+        A model that is closing takes only what outranks a request that keeps it open.
+        """
         if not closing:
             return self.waiting
         least_urgent = max((request.priority for request in self.begun), default=0)

@@ -12,18 +12,26 @@ _RECHECK = 0.1
 
 
 class Grant(NamedTuple):
+    """The request may run."""
+
     request: SlotRequest
 
 
 class Pause(NamedTuple):
+    """The request should give up its slots."""
+
     request: SlotRequest
 
 
 class Load(NamedTuple):
+    """The model should be started."""
+
     model: ScheduledModel
 
 
 class Unload(NamedTuple):
+    """The model should be stopped."""
+
     model: ScheduledModel
 
 
@@ -31,7 +39,10 @@ Decision = Grant | Pause | Load | Unload
 
 
 class Scheduler:
-    """Report an event, then call `decide` and carry out what it gives."""
+    """Decides which models are in memory, and which requests run.
+
+    Report an event, then call `decide` and carry out what it gives.
+    """
 
     def __init__(
         self, models: Callable[[], Sequence[ScheduledModel]], max_loaded: Callable[[], Limit]
@@ -40,18 +51,23 @@ class Scheduler:
         self._is_suspended = self.is_paused = False
 
     def suspended(self, is_suspended: bool) -> None:
-        """While it is, every model leaves once its replies have ended, and none is loaded."""
+        """Begins or ends a time in which no model loads, and each leaves once its replies have
+        ended.
+        """
         self._is_suspended = is_suspended
 
     def paused(self, is_paused: bool) -> None:
-        """Like `suspended`, but a reply that can go on later waits in the queue meanwhile."""
+        """Begins or ends a pause.
+
+        It is like `suspended`, but a reply that can go on later gives way.
+        """
         self.is_paused = is_paused
 
     def submitted(self, model: ScheduledModel, request: SlotRequest) -> None:
         model.queue.waiting.append(request)
 
     def requeued(self, model: ScheduledModel, request: SlotRequest, width: int, now: float) -> None:
-        """A request gives up its slots, and keeps its place in the order of arrival."""
+        """Puts a running request back in the queue. It keeps its place in the order of arrival."""
         model.queue.remove(request)
         request.since, request.width = now, width
         model.queue.waiting.append(request)
@@ -105,7 +121,7 @@ class Scheduler:
         return decisions
 
     def next_check(self, now: float) -> float | None:
-        """Seconds until time alone could change a decision."""
+        """Returns the seconds until time alone could change a decision."""
         if self.is_paused:
             return None
         models = self._models()
@@ -124,7 +140,7 @@ class Scheduler:
 def _load_what_fits(
     models: Sequence[ScheduledModel], max_loaded: Limit, now: float
 ) -> tuple[list[Load], ScheduledModel | None]:
-    """Also gives the first model that is wanted and has no room."""
+    """Returns the loads that have room, and the first model that is wanted and has none."""
     wanted = [model for model in models if model.is_absent and model.queue.waiting]
     wanted.sort(key=lambda m: (not m.has_claim, min(r.rank(now) for r in m.queue.waiting)))
     loads: list[Load] = []

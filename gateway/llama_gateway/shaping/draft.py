@@ -7,6 +7,8 @@ from llama_gateway.dialects.wire import Json
 
 @dataclass
 class Draft:
+    """A request while it is being shaped, with each adjustment so far."""
+
     body: Json
     """The shapers replace its values and never change them in place, so the client's stay whole."""
     mode: str = ""

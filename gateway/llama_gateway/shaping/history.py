@@ -20,6 +20,7 @@ _INSTRUCTIONS = ("system", "developer")
 
 
 def repair_history(draft: Draft, traits: TemplateTraits) -> None:
+    """Makes the draft's messages acceptable to the template, and finds its prefill."""
     given = as_objects(draft.body.get("messages"), "messages")
     if not given:
         raise InvalidRequest("`messages` must hold at least one message.", param="messages")
@@ -34,6 +35,7 @@ def repair_history(draft: Draft, traits: TemplateTraits) -> None:
 
 
 def rewrite(messages: list[Json], traits: TemplateTraits, repairs: dict[str, str]) -> list[Json]:
+    """Returns the messages in the roles and the order that the template takes."""
     history: list[Json] = []
     leading = list(takewhile(lambda message: message["role"] in _INSTRUCTIONS, messages))
     if len(leading) > 1 and not traits.takes_late_system:
@@ -54,7 +56,7 @@ def rewrite(messages: list[Json], traits: TemplateTraits, repairs: dict[str, str
 
 
 def _make_way(history: list[Json], message: Json, repairs: dict[str, str]) -> None:
-    """Where roles must alternate, and this message would break that."""
+    """Adds a neutral turn where roles must alternate, and this message would break that."""
     follows_user = bool(history) and history[-1]["role"] in ("user", "tool")
     if message["role"] == ("user" if follows_user else "assistant"):
         history.append(_added(NEUTRAL_ASSISTANT if follows_user else NEUTRAL_USER, repairs))
@@ -63,7 +65,7 @@ def _make_way(history: list[Json], message: Json, repairs: dict[str, str]) -> No
 def _settle_ending(
     history: list[Json], has_question: bool, traits: TemplateTraits, repairs: dict[str, str]
 ) -> Json | None:
-    """Leave the model something to answer. Gives the client's prefill, if there is one."""
+    """Leaves the model something to answer. Returns the client's prefill, if there is one."""
     while history and _is_blank_reply(history[-1]):  # The engine would open no turn at all.
         history.pop()
         repairs["empty-prefill"] = "An empty assistant message at the end was removed."
@@ -90,7 +92,10 @@ def _is_blank_reply(message: Json) -> bool:
 
 
 def _is_question(message: Json) -> bool:
-    """Templates do not count a tool's result that a client wrapped into a user turn itself."""
+    """Tells whether the template counts a message as the user's question.
+
+    Templates do not count a tool's result that a client wrapped into a user turn itself.
+    """
     if message["role"] != "user":
         return False
     text = text_of(message["content"]).strip()

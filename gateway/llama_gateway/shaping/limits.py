@@ -22,7 +22,7 @@ _BUDGET_SPELLINGS = [
 
 
 def take_limit(body: Json) -> int | None:
-    """Remove the client's token limit, however it is spelled, and give it."""
+    """Removes the client's token limit, however it is spelled, and returns it."""
     limits = [as_whole(body.pop(field, None), field) for field in _LIMIT_FIELDS]
     return next((limit for limit in limits if limit is not None and limit >= 0), None)
 
@@ -30,6 +30,7 @@ def take_limit(body: Json) -> int | None:
 def apply_limit(
     draft: Draft, limit: int | None, alias: Alias, model: ModelSettings, context: int
 ) -> None:
+    """Sets the token limit, from the client's, the alias's and the context."""
     if alias.max_tokens and (limit is None or limit > alias.max_tokens):
         limit = alias.max_tokens
         draft.adjustments["limit-from-alias"] = f"The alias allows {limit} tokens."
@@ -43,11 +44,15 @@ def apply_limit(
 
 
 def budget_within(tokens: int) -> int:
-    """Half is kept for the answer, up to a point. The engine takes 0 for no budget at all."""
+    """Returns the thinking budget for a token limit.
+
+    Half is kept for the answer, up to a point. The engine takes 0 for no budget at all.
+    """
     return max(tokens - min(tokens // 2, _ANSWER_RESERVE), 1)
 
 
 def apply_budget(draft: Draft, model: ModelSettings) -> None:
+    """Gives a thinking request a budget, unless it has its own."""
     asked = dict(draft.body)
     draft.body.pop("reasoning_budget_tokens", None)  # Newer builds would obey it before ours.
     if not draft.thinking:
@@ -72,6 +77,7 @@ def _set_budget(draft: Draft, budget: int, reason: str) -> None:
 
 
 def count_results(draft: Draft, slots: int) -> None:
+    """Notes how many prompts and choices a request has."""
     field = "n_cmpl" if "n_cmpl" in draft.body else "n"
     choices = as_whole(draft.body.get(field), field)
     if choices is not None and not 1 <= choices <= slots:
@@ -83,7 +89,10 @@ def count_results(draft: Draft, slots: int) -> None:
 
 
 def take_stops(draft: Draft, *, must_name: bool) -> None:
-    """The engine's would end a thought too, and its chat route does not say which one it met."""
+    """Takes over a request's stop sequences, where the gateway must apply them itself.
+
+    The engine's would end a thought too, and its chat route does not say which one it met.
+    """
     given = draft.body.get("stop")
     if given and (draft.thinking or must_name):
         listed = given if isinstance(given, list) else [given]

@@ -14,7 +14,10 @@ _NOTICE = text_part("[An image or a recording was here, which this model cannot 
 
 
 def replace_past_media(draft: Draft) -> None:
-    """For a model with no projector. Only what the user has just sent is left, to be refused."""
+    """Replaces earlier images by a notice, for a model with no projector.
+
+    Only what the user has just sent is left, to be refused.
+    """
     messages, is_newest = draft.body["messages"], True
     for index in reversed(range(len(messages))):
         message = messages[index]
@@ -30,7 +33,10 @@ def replace_past_media(draft: Draft) -> None:
 
 
 def defuse_marker(shaped: Shaped) -> Shaped:
-    """The engine puts its marker where each image goes, and counts them in the whole prompt."""
+    """Breaks up any text that the engine would take for an image.
+
+    The engine puts its marker where each image goes, and counts them in the whole prompt.
+    """
     prompt, found = _MARKER.subn(rb"< \1", shaped.prompt)
     options, more = _MARKER.subn(rb"< \1", orjson.dumps(dict(shaped.options)))
     if not found + more:

@@ -24,6 +24,7 @@ _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content")
 
 
 def clean_message(message: Json, index: int, repairs: dict[str, str]) -> Json:
+    """Returns one message in the engine's form, and notes each repair."""
     role = message.get("role")
     if len(message) == 2 and role in ("user", "assistant") and type(message.get("content")) is str:
         return message  # Most of a long history.
@@ -51,7 +52,7 @@ def clean_message(message: Json, index: int, repairs: dict[str, str]) -> Json:
 
 
 def text_of(content: str | list[Json]) -> str:
-    """Parts are joined as the engine joins them."""
+    """Returns a message's text, with its parts joined as the engine joins them."""
     return (
         content
         if isinstance(content, str)
@@ -64,7 +65,7 @@ def parts_of(content: str | list[Json]) -> list[Json]:
 
 
 def media_parts(messages: list[Json]) -> Iterator[tuple[str, Json]]:
-    """Each part that is not text, with its place in the request."""
+    """Yields each part that is not text, with its place in the request."""
     for index, message in enumerate(messages):
         if type(message["content"]) is list:
             for position, part in enumerate(message["content"]):

@@ -14,6 +14,8 @@ _PASTED_ALIAS = Alias(model=MODEL_NAME)
 
 @dataclass(frozen=True)
 class Target:
+    """The model, the mode and the alias that a name stands for."""
+
     name: str
     """As asked for, and so as echoed."""
     model: str
@@ -24,6 +26,7 @@ class Target:
 
 
 def all_targets(settings: Settings) -> list[Target]:
+    """Returns every name that the gateway offers."""
     names = [*(_shown_name(name, settings) for name in settings.models)]
     names += [*settings.models, *settings.aliases]
     names += [f"{name}:{mode}" for name, m in settings.models.items() for mode in m.mode_names]
@@ -64,13 +67,17 @@ def _find_exactly(name: str, settings: Settings) -> Target | None:
 
 
 def unknown_name(name: str, settings: Settings) -> NotFound:
+    """Returns the error for a name that does not exist, which lists those that do."""
     known = ", ".join(target.name for target in all_targets(settings))
     problem = f"There is no model named {name[:80]!r}. Use one of: {known}."
     return NotFound(problem, param="model", code="model_not_found")
 
 
 def resolve_target(name: object, settings: Settings, kind: Kind | None) -> Target:
-    """With no `kind`, any model will do."""
+    """Returns what answers a request for this name, or raises.
+
+    With no `kind`, any model will do.
+    """
     if name is not None and not isinstance(name, str):
         raise InvalidRequest("`model` must be a string.", param="model")
     if name and (target := find_target(name, settings)):
@@ -88,7 +95,10 @@ def resolve_target(name: object, settings: Settings, kind: Kind | None) -> Targe
 
 
 def _shown_name(model: str, settings: Settings) -> str:
-    """A pasted model goes by its `--alias`, as it would on the engine."""
+    """Returns the name under which a model is listed.
+
+    A pasted model goes by its `--alias`, as it would on the engine.
+    """
     aliases = settings.aliases.items() if model == MODEL_NAME else ()
     return next((name for name, alias in aliases if alias == _PASTED_ALIAS), model)
 

@@ -13,7 +13,10 @@ _FIM = ("fim_prefix", "fim_suffix", "fim_middle")
 
 
 def translate_fim(draft: Draft, markers: frozenset[str]) -> None:
-    """Continue sends StarCoder's markers to any model whose name it does not know."""
+    """Turns StarCoder's fill-in-the-middle markers, or `suffix`, into the model's own.
+
+    Continue sends StarCoder's markers to any model whose name it does not know.
+    """
     body, prompt = draft.body, draft.body.get("prompt")
     own = {marker.strip("<|>").replace("-", "_"): marker for marker in markers}
     has_fim = all(name in own for name in _FIM)
@@ -38,7 +41,10 @@ def translate_fim(draft: Draft, markers: frozenset[str]) -> None:
 
 
 def keep_reasoning_out(draft: Draft, traits: TemplateTraits) -> None:
-    """An edit prompt opens the assistant's turn with no thought in it, which invites one."""
+    """Keeps the model from reasoning into the text of a raw prompt.
+
+    An edit prompt opens the assistant's turn with no thought in it, which invites one.
+    """
     prompt, closed = draft.body.get("prompt"), traits.closed_thought
     if not isinstance(prompt, str) or not closed.strip():
         return

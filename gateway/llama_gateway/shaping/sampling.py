@@ -19,6 +19,7 @@ _FLAG_NAMES = {"temperature": "--temp"}
 def apply_sampling(
     draft: Draft, target: Target, model: ModelSettings, family: Family, *, penalties: bool
 ) -> None:
+    """Fills in each sampling value, from the strongest source that gives it."""
     body = draft.body
     if (penalty := body.pop("repetition_penalty", None)) is not None and body.get(
         "repeat_penalty"
@@ -45,7 +46,10 @@ def apply_sampling(
 
 
 def spell_out_spans(draft: Draft, context: int) -> None:
-    """Newer builds refuse -1 for the whole context, and all take its length."""
+    """Replaces a penalty's span of -1 by the context's length.
+
+    Newer builds refuse -1 for the whole context, and all take its length.
+    """
     for key in ("repeat_last_n", "dry_penalty_last_n"):
         if draft.body.get(key) == -1:
             draft.body[key] = context
@@ -82,7 +86,10 @@ def apply_template_kwargs(
 
 
 def _has_tools_and_no_opinion(body: Json, model: ModelSettings) -> bool:
-    """A template that drops a tool round's thoughts at the next question has it all read again."""
+    """Tells whether earlier thoughts should be kept in the prompt by default.
+
+    A template that drops a tool round's thoughts at the next question has it all read again.
+    """
     return "tools" in body and not find(model.args, "--no-reasoning-preserve")
 
 

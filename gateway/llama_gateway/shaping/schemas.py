@@ -87,7 +87,10 @@ def _as_plain_object(schema: Any, root: Json, expansion: Expansion, depth: int =
 
 
 def _merged_members(schema: Json, branches: list[Json], expansion: Expansion) -> Json:
-    """A property that the branches define differently may be any of those."""
+    """Returns the properties of a schema and of its branches.
+
+    A property that the branches define differently may be any of those.
+    """
     own = _members(schema)
     variants: dict[str, dict[bytes, Any]] = {}
     for name, inner in (item for branch in branches for item in _members(branch).items()):
@@ -100,7 +103,10 @@ def _merged_members(schema: Json, branches: list[Json], expansion: Expansion) ->
 
 
 def _merged_required(schema: Json, groups: dict[str, list[Json]]) -> list[str]:
-    """Of a choice, only what every branch requires is required."""
+    """Returns the names that a schema and its branches require.
+
+    Of a choice, only what every branch requires is required.
+    """
     required = _required(schema)
     for key, branches in groups.items():
         needs = list(map(_required, branches))
@@ -196,7 +202,10 @@ def _resolves(reference: str, root: Json) -> bool:
 
 
 def outline(schema: Json) -> Json:
-    """The last resort: only the parameters' names and types, with the rest as their description."""
+    """Returns only the parameters' names and types, with the rest as their description.
+
+    That is the last resort, for a schema that the engine still refuses.
+    """
     properties = {}
     for name, inner in schema.get("properties", {}).items():
         kind = {"type": inner["type"]} if "type" in inner else {}

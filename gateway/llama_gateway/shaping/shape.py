@@ -42,6 +42,7 @@ def shape(
     profile: Profile,
     context: int,
 ) -> Shaped:
+    """Returns the request that the engine is sent, for one that came in any dialect."""
     body = {key: value for key, value in dialect.read(request).items() if value is not None}
     if not isinstance(body.get("stream", False), bool):
         raise wrong("stream", "true or false")

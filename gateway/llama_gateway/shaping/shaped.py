@@ -23,6 +23,8 @@ PROMPT_FIELDS = {
 
 @dataclass(frozen=True)
 class Shaped:
+    """A request in the engine's terms. It is never changed, only copied with changes."""
+
     form: Form
     prompt: bytes
     """The messages or the raw prompt, as JSON. Parsed, a long history takes ten times its size."""
@@ -73,16 +75,16 @@ class Shaped:
 
     @property
     def request(self) -> Json:
-        """To be sent. The prompt stays encoded."""
+        """The body to send, in which the prompt stays encoded."""
         return {PROMPT_FIELDS[self.form]: orjson.Fragment(self.prompt), **self.options}
 
     @property
     def body(self) -> Json:
-        """To be read, at the cost of parsing the prompt."""
+        """The body to read, at the cost of parsing the prompt."""
         return {PROMPT_FIELDS[self.form]: orjson.loads(self.prompt), **self.options}
 
     def with_options(self, changes: Json, adjustments: Mapping[str, str] | None = None) -> Self:
-        """A field that is given None goes."""
+        """Returns a copy with these fields set. One that is given None is removed."""
         options = {key: v for key, v in {**self.options, **changes}.items() if v is not None}
         return replace(
             self,

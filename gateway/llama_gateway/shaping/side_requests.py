@@ -10,6 +10,8 @@ _OPENING = 300
 
 
 class Side(StrEnum):
+    """The kinds of request that agents make beside a conversation."""
+
     TITLE = "title"
     SUGGESTION = "suggestion"
     MEMORY = "memory"
@@ -18,6 +20,8 @@ class Side(StrEnum):
 
 
 class Treatment(NamedTuple):
+    """The priority and the mode that a kind of side request gets."""
+
     priority: str
     mode: str | None
 

@@ -19,7 +19,10 @@ _THOUGHT_END = re.compile(r"</\w*think\w*>|<\|?channel\|?>|\[/THINK\]")
 
 
 def certain_text(shaped: Shaped) -> str:
-    """The text that any template keeps. They trim each message, and may drop past thoughts."""
+    """Returns the text that any template keeps.
+
+    They trim each message, and may drop past thoughts.
+    """
     prompt = orjson.loads(shaped.prompt)
     if shaped.form is Form.INFILL:
         return ""  # The engine keeps only what fits.
@@ -38,7 +41,7 @@ def certain_text(shaped: Shaped) -> str:
 
 
 def longest_text(prompts: Any) -> str:
-    """Of one prompt, or of a list in which each has the context to itself."""
+    """Returns the longest of a request's prompts, each of which has the context to itself."""
     listed = prompts if isinstance(prompts, list) else [prompts]
     return max((prompt for prompt in listed if isinstance(prompt, str)), key=len, default="")
 
@@ -50,6 +53,7 @@ def least_text_tokens(characters: int, header: Header | None) -> int:
 def least_image_tokens(
     sizes: Iterable[tuple[int, int]], projector: Header | None, flags: Sequence[Flag]
 ) -> int:
+    """Returns the fewest tokens that images of these sizes can take."""
     facts = projector.metadata if projector else {}
     kind = facts.get("clip.vision.projector_type", facts.get("clip.projector_type"))
     if kind not in _SQUARES or not (patch := facts.get("clip.vision.patch_size")):

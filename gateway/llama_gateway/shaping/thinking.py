@@ -29,12 +29,14 @@ _SOFT_SWITCH = re.compile(r"^\s*/(no_)?think(?!\S)|(?<!\S)/(no_)?think\s*$")
 
 
 def as_switch(value: object) -> bool | None:
+    """Returns whether a value turns thinking on or off, or None if it says neither."""
     if isinstance(value, int) and value in (0, 1):
         return bool(value)
     return _WORDS.get(value.lower()) if isinstance(value, str) else None
 
 
 def dig(body: Json, *path: str) -> Any:
+    """Returns the value at a path of nested keys, or None."""
     value: Any = body
     for key in path:
         value = value.get(key) if isinstance(value, dict) else None
@@ -42,13 +44,14 @@ def dig(body: Json, *path: str) -> Any:
 
 
 def client_switches(body: Json) -> Iterator[tuple[str, bool]]:
-    """Each top-level field in which the client said whether to think."""
+    """Yields each top-level field in which the client said whether to think."""
     for path in _SPELLINGS:
         if path[0] in body and (switch := as_switch(dig(body, *path))) is not None:
             yield path[0], switch
 
 
 def client_effort(body: Json) -> str | None:
+    """Returns the level of reasoning that the client named, in any spelling."""
     efforts = (dig(body, *path) for path in _SPELLINGS if path[-1].endswith(("effort", "think")))
     return next((effort for effort in efforts if isinstance(effort, str)), None)
 
@@ -56,7 +59,7 @@ def client_effort(body: Json) -> str | None:
 def choose_mode(
     body: Json, target: Target, model: ModelSettings, own_limit: int | None
 ) -> tuple[str, bool, str]:
-    """The mode, whether it thinks, and what decided that."""
+    """Returns the mode, whether it thinks, and what decided that."""
     default = _default_mode(model)
     thinking, why = next(
         (switch, why)
@@ -96,7 +99,7 @@ def _default_mode(model: ModelSettings) -> str:
 
 
 def _mode_thinks(name: str, model: ModelSettings) -> bool | None:
-    """None for a mode that only sets sampling."""
+    """Returns whether a mode thinks, or None if it only sets sampling."""
     mode = model.modes.get(name)
     own = (
         (mode.thinking, as_switch(mode.chat_template_kwargs.get("enable_thinking"))) if mode else ()
@@ -105,7 +108,10 @@ def _mode_thinks(name: str, model: ModelSettings) -> bool | None:
 
 
 def _soft_switch(messages: list[Json]) -> bool | None:
-    """Qwen3's habit. Only at a message's edge, since pasted text may hold the words."""
+    """Returns what Qwen3's /think or /no_think asks for.
+
+    It counts only at a message's edge, since pasted text may hold the words.
+    """
     last_user = next((m for m in reversed(messages) if m["role"] == "user"), None)
     for message in (last_user, *(m for m in messages[:1] if m["role"] == "system")):
         content = message["content"] if message else ""

@@ -25,6 +25,7 @@ _CHOICES = {"auto": "auto", "none": "none", "required": "required", "any": "requ
 
 
 def repair_tools(draft: Draft, *, has_call_token: bool) -> None:
+    """Puts the draft's tools, and the choice among them, into forms that the engine enforces."""
     body, repairs = draft.body, draft.adjustments
     given = as_objects(body.pop("tools", None), "tools")
     choice = body.pop("tool_choice", None)
@@ -62,7 +63,10 @@ def forbid_calls(tools: list[Json], profile: Profile) -> Json:
 
 
 def _defer(draft: Draft, given: list[Json], tools: list[Json]) -> None:
-    """A tool that joins later is described where it joins, so the prompt before that stays."""
+    """Hides the deferred tools from the template.
+
+    A tool that joins later is described where it joins, so the prompt before that stays.
+    """
     deferred = {str(_source(tool).get("name")) for tool in given if _is_deferred(tool)}
     # With a search that only the API's own servers run, the model would never learn of them.
     is_unreachable = any(str(tool.get("type")).startswith("tool_search") for tool in given)
@@ -83,6 +87,8 @@ def _source(tool: Json) -> Json:
 
 
 def describe_references(draft: Draft) -> None:
+    """Replaces each reference to a tool by that tool's definition."""
+
     def described(part: object) -> object:
         if not isinstance(part, dict) or part.get("type") != "tool_reference":
             return part
@@ -100,7 +106,10 @@ def describe_references(draft: Draft) -> None:
 
 
 def keep_format_for_the_answer(draft: Draft) -> None:
-    """Given both, the engine enforces the format alone, so no call could be made."""
+    """Sets a response format aside while the model may call a tool.
+
+    Given both, the engine enforces the format alone, so no call could be made.
+    """
     body = draft.body
     has_format = (
         as_object(body.get("response_format"), "response_format").get("type", "text") != "text"
@@ -144,7 +153,10 @@ def _chosen(tools: list[Json], choice: Json) -> tuple[list[Json], str]:
 
 
 def outline_tools(shaped: Shaped) -> Shaped | None:
-    """After the engine has refused a tool's schema all the same. None the second time."""
+    """Returns a request with only its tools' types, after the engine has refused a schema.
+
+    It is None the second time.
+    """
     if "tools" not in shaped.options or "tool-schema-outlined" in shaped.adjustments:
         return None
     functions = [tool["function"] for tool in shaped.options["tools"]]
@@ -155,6 +167,7 @@ def outline_tools(shaped: Shaped) -> Shaped | None:
 
 
 def repair_response_format(draft: Draft) -> None:
+    """Respells a response format that the engine would not enforce as it is."""
     form = as_object(draft.body.get("response_format"), "response_format")
     if form.get("type") == "json_object" and not form.get("schema"):
         draft.body["response_format"] = form | {"schema": {"type": "object"}}

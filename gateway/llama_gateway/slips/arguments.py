@@ -36,7 +36,10 @@ def types_of(schema: Json, name: str) -> set[str]:
 
 @cache
 def _validator() -> Any:
-    """Loaded at first use, since most gateways never need it. It fetches no remote `$ref`."""
+    """Returns the validator for a schema.
+
+    Loaded at first use, since most gateways never need it. It fetches no remote `$ref`.
+    """
     from jsonschema import Draft202012Validator, ValidationError, validators
     from referencing import Registry
 

@@ -29,6 +29,8 @@ _DECODER = json.JSONDecoder()
 
 
 class WrittenCall(NamedTuple):
+    """A tool call that was found in text."""
+
     name: str
     arguments: Json
 

@@ -17,7 +17,10 @@ def prompt_tokens_in(page: str) -> int:
 
 
 def label_and_join(pages: Mapping[str, str]) -> bytes:
-    """`pages` holds each child's /metrics by its model's name."""
+    """Returns the engines' metrics as one page, each series with its model's label.
+
+    `pages` holds each child's /metrics by its model's name.
+    """
     comments: dict[str, dict[str, str]] = {}
     samples: dict[str, list[str]] = {}
     for model, page in pages.items():

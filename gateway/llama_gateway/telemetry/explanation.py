@@ -8,6 +8,7 @@ from llama_gateway.telemetry.remedies import BY_CACHE_REASON, BY_PHASE
 
 
 def duration_text(seconds: float) -> str:
+    """Returns a time in the unit that suits it."""
     if seconds >= 120:
         return f"{seconds / 3600:.1f} h" if seconds >= 7200 else f"{seconds / 60:.0f} min"
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.2f} s"

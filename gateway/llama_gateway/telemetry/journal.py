@@ -25,7 +25,10 @@ log = logging.getLogger(__name__)
 
 
 class Journal:
-    """`add` and `keep_sketch` are for the event loop. Reading blocks."""
+    """Keeps a row for each request, which a thread of its own writes to the file.
+
+    `add` and `keep_sketch` are for the event loop. Reading blocks.
+    """
 
     def __init__(self, settings: Callable[[], Settings]) -> None:
         self._write_problem: str | None = None

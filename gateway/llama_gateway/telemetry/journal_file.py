@@ -31,11 +31,13 @@ PRAGMA user_version = {_VERSION};
 
 
 class NewerFormat(sqlite3.OperationalError):
-    pass
+    """The file is of a later version than this gateway knows."""
 
 
 @dataclass(frozen=True)
 class Query:
+    """Which rows are wanted, and in which order."""
+
     equal: Mapping[str, object] = field(default_factory=dict)
     since: float = 0
     before: float = float("inf")
@@ -56,6 +58,8 @@ def is_refusal(row: Json) -> bool:
 
 
 class JournalFile:
+    """Writes and reads the journal's tables."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._writer: sqlite3.Connection | None = None
@@ -66,7 +70,10 @@ class JournalFile:
         sketches: Mapping[str, tuple[float, bytes] | None],
         oldest: float,
     ) -> None:
-        """From one thread only. Entries from before `oldest` go, a few at a time."""
+        """Stores rows and conversations.
+
+        From one thread only. Entries from before `oldest` go, a few at a time.
+        """
         values = [
             (r["ended"], r["duration"], is_refusal(r), *map(r.get, FILTERS), orjson.dumps(r))
             for r in rows
@@ -105,7 +112,7 @@ class JournalFile:
                 yield orjson.loads(facts)
 
     def sketches(self, most: int) -> list[bytes]:
-        """Oldest first."""
+        """Returns the newest conversations' checksums, oldest first."""
         with self._reader() as db:
             found = db.execute("SELECT facts FROM conversations ORDER BY used DESC LIMIT ?", [most])
             return [facts for (facts,) in found][::-1]

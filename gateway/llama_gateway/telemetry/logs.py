@@ -34,6 +34,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def configure_logging(log_format: str) -> None:
+    """Sends the gateway's log to standard error, as text or as JSON."""
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
     # Libraries say at INFO which URLs they fetch, and those can come from a prompt.

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class Metrics:
+    """The gateway's own Prometheus series."""
+
     def __init__(self) -> None:
         prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = registry = prometheus.CollectorRegistry()
@@ -128,7 +130,10 @@ class Metrics:
             self._cache_bytes.labels(model).set(size)
 
     def render(self, models: Mapping[str, tuple[str, int, int]], states: Iterable[str]) -> bytes:
-        """`models` gives each one's state, and how many requests are queued and running."""
+        """Returns the page for /metrics.
+
+        `models` gives each one's state, and how many requests are queued and running.
+        """
         for gauge in (self._queued, self._running, self._state):
             gauge.clear()
         for model, (current, queued, running) in models.items():

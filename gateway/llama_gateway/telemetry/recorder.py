@@ -9,13 +9,15 @@ from llama_gateway.telemetry.records import RequestRecord
 
 
 class Recorder:
+    """Owns the records of the requests in flight."""
+
     def __init__(self, metrics: Metrics, journal: Journal) -> None:
         self.metrics, self.journal = metrics, journal
         self._in_flight: dict[RequestRecord, None] = {}
 
     @property
     def in_flight(self) -> list[RequestRecord]:
-        """Oldest first."""
+        """The requests that have not ended, oldest first."""
         return list(self._in_flight)
 
     def began(self, record: RequestRecord) -> None:
@@ -30,5 +32,8 @@ class Recorder:
         self.journal.add(record.describe())
 
     def refused(self, record: RequestRecord) -> None:
-        """Before it reached any route. It stays out of the log, which a stranger could flood."""
+        """Records a request that reached no route.
+
+        It stays out of the log, which a stranger could flood.
+        """
         self.journal.add(record.describe())

@@ -25,6 +25,8 @@ RESCUES = {
 
 
 class Phase(StrEnum):
+    """What a request is spending its time on."""
+
     QUEUED = "queued"
     LOADING = "loading"
     RESTORING = "restoring"
@@ -34,6 +36,8 @@ class Phase(StrEnum):
 
 
 class CacheReason(StrEnum):
+    """Why a request did or did not find its state in the cache."""
+
     HIT = "hit"
     NEW = "new"
     TOOLS = "tools-changed"
@@ -46,7 +50,7 @@ class CacheReason(StrEnum):
 
 
 def client_of(headers: Mapping[bytes, bytes]) -> str:
-    """The first product in its user agent, without the version."""
+    """Returns the first product in its user agent, without the version."""
     agent = headers.get(b"user-agent", b"")[:_LONGEST_NAME].decode("latin-1")
     named = re.match(r"[A-Za-z][\w.-]{0,39}(/[A-Za-z]{2,12}\b)?", agent, re.ASCII)
     return "browser" if agent.startswith("Mozilla/") else named[0] if named else "unknown"
@@ -54,6 +58,8 @@ def client_of(headers: Mapping[bytes, bytes]) -> str:
 
 @dataclass(eq=False)
 class RequestRecord:
+    """One request's figures, which each step fills in as it goes."""
+
     id: str
     route: str
     client: str = "unknown"

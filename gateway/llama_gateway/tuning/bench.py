@@ -20,6 +20,8 @@ _COUNTS = ("predicted", "drafted", "accepted", "prompt_tokens")
 
 @dataclass(frozen=True)
 class Run:
+    """The figures of one task's run."""
+
     predicted: int
     drafted: int
     accepted: int
@@ -31,12 +33,14 @@ class Run:
 
 
 class Bench:
+    """Times tasks against one server."""
+
     def __init__(self, client: httpx.Client, model: str, power: Callable[[], float] | None) -> None:
         self._client, self._model, self._power = client, model, power
         self._context = ""
 
     def warm_up(self, depth: int) -> None:
-        """Load the model, and have it read `depth` tokens that every task will then follow."""
+        """Loads the model, and has it read `depth` tokens that every task will then follow."""
         bare = self.run(TASKS["factual"]).prompt_tokens
         if depth:
             longer = self.run(filler(_CALIBRATION_LINES) + TASKS["factual"]).prompt_tokens
@@ -104,7 +108,10 @@ class Bench:
 
 
 def summarise(name: str, runs: list[Run]) -> Json:
-    """The median of each figure. The spread is the range of the speeds, over their median."""
+    """Returns the median of each figure.
+
+    The spread is the range of the speeds, over their median.
+    """
     summary: Json = {"name": name}
     for field in vars(runs[0]):
         values = [value for run in runs if (value := getattr(run, field)) is not None]

@@ -31,7 +31,7 @@ _CACHE_STEP = 256
 
 
 def starting_point(plan: Plan, can_draft: bool) -> Candidate:
-    """The knobs that apply to this launch, at their present values."""
+    """Returns the knobs that apply to this launch, at their present values."""
     flags, header = plan.flags, plan.profile.header
     start: Candidate = {"mtp": plan.draft or "off"}
     if can_draft:
@@ -123,13 +123,14 @@ def _numbers(knob: str, now: Any, best: Candidate, prefill_tokens: int, room: in
 
 
 def as_config(changes: Candidate) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The keys and the flags to set. None removes a flag."""
+    """Returns the keys and the flags to set. None removes a flag."""
     keys = {knob: value for knob, value in changes.items() if knob not in _FLAGS}
     flags = {_FLAGS[k]: None if v == "off" else v for k, v in changes.items() if k in _FLAGS}
     return keys, flags
 
 
 def apply(model: ModelSettings, changes: Candidate) -> ModelSettings:
+    """Returns a model's settings with these changes."""
     keys, flags = as_config(changes)
     added = (Flag.of(name, value) for name, value in flags.items() if value is not None)
     if "fit_target" in keys:

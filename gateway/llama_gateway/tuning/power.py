@@ -9,7 +9,7 @@ _SAMPLE_EVERY = 0.1
 
 
 def find_power_source() -> Callable[[], float] | None:
-    """A function that gives the watts of all cards together."""
+    """Returns a function that gives the watts of all cards together."""
     import pynvml
 
     def watts() -> float:

@@ -19,6 +19,8 @@ _T_VALUES = {3: 2.92, 4: 2.35, 5: 2.13}
 
 @dataclass
 class Trial:
+    """One set of changes, and how it did."""
+
     settings: Candidate
     phase: Literal["search", "confirm"] = "search"
     outcome: Literal["measured", "dropped", "failed"] = "measured"
@@ -38,11 +40,14 @@ class Trial:
 
 
 Measure = Callable[[Candidate, Trial | None], Awaitable[Trial]]
-"""Measures a candidate, and may drop it early if it is far behind the given rival."""
+"""Measures a candidate, and may drop it early if it is far behind the best so far."""
 
 
 class Search:
-    """Its fields hold the results so far at every moment, so it can be cancelled."""
+    """Looks for the settings that are fastest.
+
+    Its fields hold the results so far at every moment, so it can be cancelled.
+    """
 
     def __init__(
         self, start: Candidate, measure: Measure, prefill_tokens: int, cache_room: int = 0
@@ -68,13 +73,13 @@ class Search:
             await self._confirm(leader.settings)
 
     async def _climb(self, leader: Trial, deadline: float) -> Trial:
-        """One knob at a time, each way until it gets clearly worse."""
+        """Moves one setting at a time, each way until it gets clearly worse."""
         for knob in self.start:
             for values in directions(knob, leader.settings, *self._bounds):
                 for value in values:
                     if time.monotonic() > deadline:
                         return leader
-                    trial = await self._try(leader.settings | {knob: value}, rival=leader)
+                    trial = await self._try(leader.settings | {knob: value}, best_so_far=leader)
                     if trial.turn_seconds * _WORTH_KEEPING < leader.turn_seconds:
                         leader = trial
                     elif trial.outcome != "measured" and value != "off":
@@ -82,7 +87,10 @@ class Search:
         return leader
 
     async def _confirm(self, challenger: Candidate) -> None:
-        """Both are run again in turns, since the search's winner is partly its luckiest."""
+        """Checks that the winner really beats the starting point.
+
+        Both are run again in turns, since the search's winner is partly its luckiest.
+        """
         gains: list[float] = []
         while len(gains) < max(_T_VALUES):
             order = 1 if len(gains) % 2 else -1
@@ -103,10 +111,10 @@ class Search:
     async def _try(
         self,
         candidate: Candidate,
-        rival: Trial | None = None,
+        best_so_far: Trial | None = None,
         phase: Literal["search", "confirm"] = "search",
     ) -> Trial:
-        trial = await self._measure(candidate, rival)
+        trial = await self._measure(candidate, best_so_far)
         trial.phase = phase
         self.trials.append(trial)
         return trial

@@ -78,7 +78,10 @@ TASKS = {
 
 
 def filler(lines: int) -> str:
-    """Text to take up context. No two lines are alike, so it gives a drafter nothing to copy."""
+    """Returns text to take up context.
+
+    No two lines are alike, so it gives a drafter nothing to copy.
+    """
     return "".join(
         f"Crate {n} holds {n * 7 % 90 + 3} parts and leaves dock {n % 13}.\n" for n in range(lines)
     )

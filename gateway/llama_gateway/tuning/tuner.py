@@ -29,13 +29,15 @@ log = logging.getLogger(__name__)
 
 
 def other_engines() -> list[int]:
-    """The ids of the llama-server processes that are running already."""
+    """Returns the ids of the llama-server processes that are running already."""
     return [
         p.pid for p in psutil.process_iter(["name"]) if "llama-server" in (p.info["name"] or "")
     ]
 
 
 class Tuner:
+    """Launches a model with each candidate's settings, and times it."""
+
     def __init__(self, settings: Settings, name: str) -> None:
         model = settings.models[name]
         profile = resolve_profile(model, settings.folder, download=True)
@@ -66,7 +68,7 @@ class Tuner:
     def changes(self, candidate: Candidate) -> Candidate:
         return {k: value for k, value in candidate.items() if value != self.configured.get(k)}
 
-    async def _measure(self, candidate: Candidate, rival: Trial | None) -> Trial:
+    async def _measure(self, candidate: Candidate, best_so_far: Trial | None) -> Trial:
         model = knobs.apply(self._facts.model, self.changes(candidate))
         kept = Learned(context=self._learned.context)
         trial = Trial(candidate)
@@ -76,7 +78,7 @@ class Tuner:
                 if failure := await instance.prove():
                     trial.error = failure.summary
                 else:
-                    await self._time(instance, trial, rival)
+                    await self._time(instance, trial, best_so_far)
             except EngineLost:
                 trial.error = (await instance.lost()).summary
             except ApiError as error:
@@ -87,7 +89,7 @@ class Tuner:
         log.info("%s: %s", knob_values, trial.error or f"{trial.tokens_per_second:.1f} tok/s")
         return trial
 
-    async def _time(self, instance: Instance, trial: Trial, rival: Trial | None) -> None:
+    async def _time(self, instance: Instance, trial: Trial, best_so_far: Trial | None) -> None:
         # The same length and seed for every candidate, with the sampling that drafts really meet.
         mode = self._facts.profile.family.modes.get("coding")
         fixed = {
@@ -107,7 +109,7 @@ class Tuner:
             }
             reply = await instance.client.complete(Form.CHAT, request | fixed)
             trial.speeds.append(reply["timings"]["predicted_per_second"])
-            if rival and trial.speeds[0] < _FAR_BEHIND * rival.speeds[0]:
+            if best_so_far and trial.speeds[0] < _FAR_BEHIND * best_so_far.speeds[0]:
                 trial.outcome = "dropped"
                 return
         length = min(self._prefill_tokens, instance.context // 2)

@@ -23,6 +23,8 @@ _BY_URL = {
 
 @dataclass
 class Imported:
+    """The models, aliases and keys that an import has found so far, and its notes."""
+
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
     aliases: dict[str, dict[str, Any]] = field(default_factory=dict)
     top: dict[str, Any] = field(default_factory=dict)
@@ -87,7 +89,7 @@ class Imported:
             self.top["api_keys"] = list(dict.fromkeys([*self.top.get("api_keys", ()), *keys]))
 
     def make_default(self, name: str) -> None:
-        """It then loads at start."""
+        """Puts a model first, so that it is the default and loads at start."""
         self.models = {name: self.models[name]} | self.models
 
     def finished(self) -> dict[str, Any]:

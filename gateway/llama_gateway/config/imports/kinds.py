@@ -11,6 +11,8 @@ from llama_gateway.errors import ConfigError
 
 
 class Foreign(StrEnum):
+    """The things that `init --from` can read."""
+
     FOLDER = "a folder"
     MODEL = "a model file"
     LLAMA_SWAP = "a llama-swap config"
@@ -18,6 +20,7 @@ class Foreign(StrEnum):
 
 
 def kind_of(path: Path) -> Foreign | None:
+    """Returns what a path holds, or None if it may be a config of ours."""
     if path.is_dir():
         return Foreign.FOLDER
     if path.suffix.lower() == ".gguf":

@@ -22,6 +22,7 @@ _CARRIED_OF_MODEL = ("cmd", "macros", "env", "ttl", "aliases", "filters")
 
 
 def read_llama_swap(path: Path) -> Imported:
+    """Returns what a llama-swap config has that the gateway can use."""
     config, imported = Document.read(path).values(), Imported()
     for name, entry in _mapping(config.get("models")).items():
         try:

@@ -40,6 +40,9 @@ def routers_name(section: str) -> str:
 
 
 def _key(text: str) -> str:
-    """Case matters in a variable, and in the CPU masks' flags: `C` is not `c`."""
+    """Returns a key in lower case, where that is safe.
+
+    Case matters in a variable, and in the CPU masks' flags: `C` is not `c`.
+    """
     text = text.lstrip("-")
     return text if "_" in text or re.fullmatch(r"C[rbd]*", text) else text.lower()

@@ -18,6 +18,8 @@ _SPELLINGS = re.compile(r"(?:--?[A-Za-z][\w.-]*, )*--?[A-Za-z][\w.-]*")
 
 
 class FlagSpec(Protocol):
+    """What the engine's help says of a flag."""
+
     @property
     def takes_value(self) -> bool: ...
     @property
@@ -113,7 +115,10 @@ def _flag(spelling: str, value: str, option: _Option) -> Flag | None:
 
 
 def _implied_model(name: str, folder: Path) -> list[Flag]:
-    """A section may be named for a model of the hub, or of --models-dir."""
+    """Returns the flag for the model that a section's name stands for, if it does.
+
+    A section may be named for a model of the hub, or of --models-dir.
+    """
     if re.fullmatch(r"[\w.-]+/[\w.-]+(:[\w.-]+)?", name):
         return [Flag.of("--hf-repo", name)]
     files = (place / f"{name}.gguf" for place in (folder, folder / "models"))

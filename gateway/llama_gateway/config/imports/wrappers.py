@@ -22,6 +22,8 @@ _DEEPEST, _LARGEST_SCRIPT = 4, 100_000
 
 @dataclass
 class Found:
+    """A llama-server command, and what stood around it."""
+
     program: str
     words: list[str]
     variables: list[str] = field(default_factory=list)
@@ -110,7 +112,10 @@ def _expanded(word: str, known: dict[str, str], arguments: list[str]) -> list[st
 
 
 def _in_container(words: list[str]) -> Found | None:
-    """The container's paths become those on this machine, by its volumes."""
+    """Returns the llama-server command that a container runs.
+
+    The container's paths become those on this machine, by its volumes.
+    """
     words = [part for word in words for part in re.split(r"(?<=^--volume)=|(?<=^--env)=", word)]
     starts = [
         index

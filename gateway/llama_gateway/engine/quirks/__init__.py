@@ -1,1 +1,5 @@
-"""Faults of some builds. Each file has the symptom of one, and the way around it."""
+"""Works around the faults of some builds. Each file has the symptom of one, and its cure.
+
+Read `repeated_embedding.py` first, which is the smallest whole example. A quirk goes by what
+`engine/probe.py` has found, and never by a version number.
+"""

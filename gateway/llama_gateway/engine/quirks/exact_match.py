@@ -49,7 +49,10 @@ class ExactMatches:
         return not progress or progress["total"] - progress["processed"] <= overrun
 
     def must_bypass(self, request: Json) -> bool:
-        """For when a match could not be undone: the engine would abort, or shows no progress."""
+        """Tells whether a request must be read without the cache.
+
+        That is for when a match could not be undone: the engine would abort, or shows no progress.
+        """
         ends_at_once = self.applies and request.get("max_tokens", 2) < 2
         if not self._marks and not ends_at_once:
             return False
@@ -59,7 +62,10 @@ class ExactMatches:
         return is_marked
 
     def has_struck(self, first_chunks: list[Json], *, has_prefill: bool) -> bool:
-        """One token left to read shows a match, unless this carries on the reply just before it."""
+        """Tells whether a run's first chunks show the fault.
+
+        One token left to read shows a match, unless this carries on the reply just before it.
+        """
         left_behind, self._last_reply_length = self._last_reply_length, 0
         progress = first_chunks[0].get("prompt_progress") if first_chunks else None
         if not progress or not self.applies:
@@ -74,7 +80,10 @@ class ExactMatches:
     def remembering(
         self, request: Json, outcome: Callable[[], tuple[int, Json | None]]
     ) -> Iterator[None]:
-        """Around a run. `outcome` gives the tokens that it made, and its prefill's progress."""
+        """Notes what a run leaves in its slot.
+
+        `outcome` gives the tokens that the run made, and its prefill's progress.
+        """
         touched_cache = True
         try:
             yield

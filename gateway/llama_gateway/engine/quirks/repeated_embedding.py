@@ -12,6 +12,7 @@ _POOLING_LAST = 3
 
 
 def applies(plan: Plan) -> bool:
+    """Tells whether this launch has the fault."""
     header = plan.profile.header
     if plan.model.kind != "embedding" or not header or not header.is_recurrent:
         return False
@@ -22,7 +23,10 @@ def applies(plan: Plan) -> bool:
 
 
 def launch_flags(plan: Plan) -> list[str]:
-    """Erasing is offered only with a folder for saved slots. Nothing is written to it."""
+    """Returns the flags that the workaround needs.
+
+    Erasing is offered only with a folder for saved slots. Nothing is written to it.
+    """
     return ["--slot-save-path", str(plan.binary.path.parent)] if applies(plan) else []
 
 

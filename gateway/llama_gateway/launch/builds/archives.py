@@ -35,7 +35,10 @@ def _unpack_tar(archive: Path, folder: Path) -> None:
 
 
 def _check(archive: Path, folder: Path, paths: list[str], sizes: list[int]) -> None:
-    """Where no name or link leads upwards, no chain of them does."""
+    """Raises unless every path stays inside the folder, and the disk has room.
+
+    Where no name or link leads upwards, no chain of them does.
+    """
     for path in map(PureWindowsPath, paths):  # It knows both kinds of slash.
         if path.anchor or ".." in path.parts:
             raise SetupError(

@@ -20,6 +20,8 @@ _CUDA_OF_DRIVER = {525: (12, 0), 550: (12, 4), 570: (12, 8), 575: (12, 9), 580: 
 
 @dataclass(frozen=True)
 class Machine:
+    """What decides which builds run here: the system, the cards, their driver and the C library."""
+
     system: str
     """As the releases spell it, and so is `processor`."""
     processor: str
@@ -33,7 +35,10 @@ class Machine:
 
     @property
     def backends(self) -> list[str]:
-        """Best first. ROCm's builds need its libraries, which Vulkan's do not."""
+        """The backends to try, best first.
+
+        ROCm's builds need its libraries, and Vulkan's do not.
+        """
         if self.system == "macos":
             return ["metal"]
         if "NVIDIA" in self.vendors:
@@ -60,6 +65,7 @@ class Machine:
 
 
 def this_machine() -> Machine:
+    """Returns the facts of this machine, for which it asks NVIDIA's driver."""
     rows, cuda = [], None
     if smi := find_program("nvidia-smi"):
         said = ask([smi], "--query-gpu=compute_cap,driver_version", "--format=csv,noheader")[1]
@@ -80,7 +86,10 @@ def this_machine() -> Machine:
 def suitable_archives(
     names: Iterable[str], machine: Machine, backend: str | None = None
 ) -> list[tuple[str, str]]:
-    """Each one's kind, such as `cuda-12.8`, and its name. Best first."""
+    """Returns the kind, such as `cuda-12.8`, and the name of each archive that suits.
+
+    Best first.
+    """
     system, processor = map(re.escape, (machine.system, machine.processor))
     pattern = re.compile(rf"llama-.+-bin-{system}-(?:(.+)-)?{processor}\.(?:tar\.gz|zip)")
     plain = "metal" if machine.system == "macos" else "cpu"
@@ -95,7 +104,10 @@ def suitable_archives(
 
 
 def conda_specs(machine: Machine, backend: str | None = None) -> list[str]:
-    """The solver heeds the driver's age, and knows nothing of the card's."""
+    """Returns the packages to ask conda-forge for, best first.
+
+    The solver heeds the driver's age, and knows nothing of the card's.
+    """
     builds = {"metal": "mps", "cuda": "cuda" if machine.runs_cuda((13, 0)) else "cuda12"}
     known = machine.backends if machine.vendors or machine.system != "win" else []
     kinds = [backend] if backend else dict.fromkeys([*known, "cpu"])

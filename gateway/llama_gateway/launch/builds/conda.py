@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def install_newest(specs: Sequence[str]) -> Build:
-    """Of the first spec that has one for this machine."""
+    """Installs conda-forge's newest build, of the first spec that has one for this machine."""
     version, kind = _run_solver(specs, "")
     name, backend = f"b{version}-conda-{backend_in(kind)}", backend_in(kind)
     if build := find_build(name):
@@ -35,6 +35,7 @@ def install_newest(specs: Sequence[str]) -> Build:
 
 
 def install_engine(specs: Sequence[str], prefix: Path) -> Path:
+    """Installs a build into `prefix` unless it is there, and returns its program."""
     from filelock import FileLock
 
     program = "Library/bin/llama-server.exe" if sys.platform == "win32" else "bin/llama-server"
@@ -55,7 +56,7 @@ def install_engine(specs: Sequence[str], prefix: Path) -> Path:
 
 
 def _run_solver(specs: Sequence[str], prefix: str) -> list[str]:
-    """The version and build that it chose. With no `prefix`, nothing is installed."""
+    """Returns the version and build that it chose. With no `prefix`, nothing is installed."""
     # In a process of its own, so that the solver's memory is given back.
     command = [sys.executable, "-P", "-m", __name__, prefix, *specs]
     result = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)

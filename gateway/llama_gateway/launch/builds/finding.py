@@ -12,6 +12,7 @@ from llama_gateway.programs import find_program
 
 
 def engine_on_path(state_dir: Path) -> Path | None:
+    """Returns `llama-server` or `llama` on PATH."""
     if found := find_program("llama-server"):
         return Path(found).absolute()
     if found := find_program("llama"):
@@ -21,7 +22,9 @@ def engine_on_path(state_dir: Path) -> Path | None:
 
 
 def present_engine(settings: Settings) -> Path | None:
-    """The `engine` key, else a chosen build, else one on PATH, else one from a first start."""
+    """Returns the `engine` key, else a chosen build, else one on PATH, else one from a
+    first start.
+    """
     if path := store.with_chosen_engine(settings).engine or engine_on_path(settings.state_dir):
         return path
     build = store.active_build()

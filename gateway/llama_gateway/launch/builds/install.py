@@ -122,7 +122,10 @@ def _finds_the_card(build: Build, machine: Machine, settings: Settings) -> bool:
 
 
 def _remember_failure(name: str, error: SetupError) -> None:
-    """A C library that is too old for one build of a GPU backend is too old for them all."""
+    """Remembers that a build does not run here.
+
+    A C library that is too old for one build of a GPU backend is too old for them all.
+    """
     machine, backend = this_machine(), store.backend_in(name)
     setback = Setback(subject=name, reason=f"{name}: {error}")
     if backend != "cpu" and (needed := _NEEDS_NEWER_LIBC.search(str(error))):
@@ -136,6 +139,7 @@ def _remember_failure(name: str, error: SetupError) -> None:
 
 
 def install_archive(archive: Path, backend: str | None, state_dir: Path) -> Build:
+    """Installs a build from an archive that the user has downloaded."""
     with archive.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     stem = re.sub(r"^llama-|-bin(?=-)|\.(tar\.\w+|tgz|tar|zip)$", "", archive.name)

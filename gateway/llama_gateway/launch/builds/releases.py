@@ -23,6 +23,8 @@ _BUSY = (403, *BUSY)
 
 
 class Asset(BaseModel, frozen=True):
+    """One file of a release."""
+
     name: str
     browser_download_url: str
     size: int = 0
@@ -30,6 +32,8 @@ class Asset(BaseModel, frozen=True):
 
 
 class Release(BaseModel, frozen=True):
+    """One release, with its files."""
+
     tag_name: str
     assets: list[Asset] = []
 
@@ -46,11 +50,16 @@ def _is_busy(error: BaseException) -> bool:
 
 
 class Releases:
+    """Finds releases, and downloads their files."""
+
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
 
     def find(self, tag: str | None) -> Release:
-        """Only builds carry binaries. A version names its build in a file that it may lack."""
+        """Returns the release with this tag's binaries, or with the latest.
+
+        Only builds carry binaries. A version names its build in a file that it may lack.
+        """
         if tag and re.fullmatch(r"[\d.]+", tag):
             tag = f"v{tag}" if "." in tag else f"b{tag}"
         with self._errors(tag):
@@ -110,7 +119,10 @@ class Releases:
         return answer.raise_for_status()
 
     def _authorization(self) -> dict[str, str]:
-        """A token raises GitHub's rate limit. No mirror on another machine is shown it."""
+        """Returns the header with GITHUB_TOKEN.
+
+        A token raises GitHub's rate limit. No mirror on another machine is shown it.
+        """
         token, host = os.environ.get("GITHUB_TOKEN", "").strip(), httpx.URL(self._url).host
         is_trusted = host == "api.github.com" or Address(host, 0).is_loopback
         return {"Authorization": f"Bearer {token}"} if token and is_trusted else {}

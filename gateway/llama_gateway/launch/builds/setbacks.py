@@ -16,6 +16,8 @@ _MOST_KEPT = 20
 
 
 class Setback(BaseModel, frozen=True):
+    """One reason why a faster build is not in use."""
+
     subject: str
     """A build's name, a whole backend such as `cuda`, or `releases`."""
     reason: str
@@ -39,11 +41,13 @@ def known(machine: Machine) -> list[Setback]:
 
 
 def remember(machine: Machine, setback: Setback) -> None:
+    """Stores a setback, in place of an earlier one with its subject."""
     others = [other for other in known(machine) if other.subject != setback.subject]
     _write(machine, [*others, setback][-_MOST_KEPT:])
 
 
 def forget(machine: Machine, *subjects: str) -> None:
+    """Deletes the setbacks with these subjects."""
     before = known(machine)
     if (after := [setback for setback in before if setback.subject not in subjects]) != before:
         _write(machine, after)

@@ -20,6 +20,8 @@ _GPU_BACKENDS = ("cuda", "vulkan", "rocm", "sycl")
 
 @dataclass(frozen=True)
 class Build:
+    """One installed build of llama.cpp."""
+
     name: str
     path: Path
     backend: str
@@ -43,11 +45,13 @@ def builds_folder() -> Path:
 
 
 def backend_in(name: str) -> str:
+    """Returns the backend that a build's name shows."""
     plain = "metal" if sys.platform == "darwin" else "cpu"
     return next((backend for backend in _GPU_BACKENDS if backend in name.lower()), plain)
 
 
 def program_in(folder: Path) -> Path | None:
+    """Returns the server's program in an unpacked build."""
     suffix = ".exe" if sys.platform == "win32" else ""
     for name in ("llama-server", "llama"):
         for depth in ("", "*/", "*/*/"):
@@ -57,6 +61,7 @@ def program_in(folder: Path) -> Path | None:
 
 
 def build_in(folder: Path) -> Build | None:
+    """Returns the build in a folder, if its install was completed."""
     if not (folder / COMPLETE).exists() or not (program := program_in(folder)):
         return None
     if package := next(folder.glob("conda-meta/llama.cpp-*.json"), None):
@@ -66,7 +71,7 @@ def build_in(folder: Path) -> Build | None:
 
 
 def installed() -> list[Build]:
-    """Oldest first."""
+    """Returns the installed builds, oldest first."""
     marks = sorted(builds_folder().glob(f"[!.]*/{COMPLETE}"), key=lambda mark: mark.stat().st_mtime)
     return [build for mark in marks if (build := build_in(mark.parent))]
 
@@ -76,24 +81,32 @@ def find_build(name: str | None) -> Build | None:
 
 
 def active_build() -> Build | None:
-    """With no record, it is the one that a first start installed from conda-forge."""
+    """Returns the build that is in use, of those that the gateway has installed.
+
+    With no record, it is the one that a first start installed from conda-forge.
+    """
     if name := _selection().active:
         return find_build(name)
     return build_in(builds_folder() / _first_folder())
 
 
 def chosen_name() -> str | None:
+    """Returns the active build's name, if a command has chosen it."""
     selection = _selection()
     return selection.active if selection.is_chosen else None
 
 
 def with_chosen_engine(settings: Settings) -> Settings:
-    """So that a change of build is a change of settings, and is applied like any other."""
+    """Returns the settings with the chosen build as their `engine`.
+
+    So a change of build is a change of settings, and is applied like any other.
+    """
     build = None if settings.engine else find_build(chosen_name())
     return settings.model_copy(update={"engine": build.path}) if build else settings
 
 
 def activate(build: Build, *, is_chosen: bool = True) -> None:
+    """Makes a build the active one, and keeps the one before it for `rollback`."""
     old, before = _selection(), active_build()
     if before and before.name == build.name and (old.is_chosen or old.previous):
         _write(old.model_copy(update={"is_chosen": is_chosen}))
@@ -110,7 +123,10 @@ def activate(build: Build, *, is_chosen: bool = True) -> None:
 
 
 def roll_back(*, has_own_engine: bool) -> None:
-    """The two change places, so a second call undoes the first."""
+    """Makes the previous build the active one.
+
+    The two change places, so a second call undoes the first.
+    """
     old = _selection()
     returns_to_path = has_own_engine and old.is_chosen and not old.previous_was_chosen
     if not returns_to_path and (old.previous == old.active or not find_build(old.previous)):

@@ -46,7 +46,10 @@ class Origin:
 
 
 class Rewriting:
-    """`request` is what the engine is sent, and `as_given` what the client asked for."""
+    """Rewrites one request, and remembers it once it has ended.
+
+    `request` is what the engine is sent, and `as_given` what the client asked for.
+    """
 
     def __init__(self, memories: Memories, origin: Origin, shaped: Shaped) -> None:
         self.request = self.as_given = shaped
@@ -181,7 +184,10 @@ class Rewriting:
 
 
 def _are_functions(tools: object) -> bool:
-    """Tools that a client gives to the template itself may have any shape."""
+    """Tells whether all tools are plain functions.
+
+    Tools that a client gives to the template itself may have any shape.
+    """
     return isinstance(tools, list) and all(map(_is_function, tools))
 
 

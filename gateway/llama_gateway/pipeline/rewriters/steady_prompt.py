@@ -20,7 +20,10 @@ _SIDE_INSTRUCTIONS = "For this request, these instructions take the place of the
 
 
 def keep_steady(draft: PromptDraft, *, may_change_system: bool, is_side_request: bool) -> None:
-    """`is_side_request` lets a wholly different system message become a note too."""
+    """Puts the text that was read back into the draft, with a note, where that pays.
+
+    `is_side_request` lets a wholly different system message become a note too.
+    """
     memory = draft.memory
     notes = [note for note in memory.notes if note.message < draft.shared]
     told = {subject: text for note in notes for subject, text in note.changes.items()}

@@ -28,7 +28,7 @@ class _Stored(BaseModel):
 
 
 class StoredResponses:
-    """Those of one API key and one model."""
+    """The stored responses of one API key and one model."""
 
     def __init__(self, store: TextStore, owner: str, model: str) -> None:
         self._store, self._owner, self._model = store, owner, model

@@ -11,6 +11,7 @@ def tools_mark(tools: list[Json]) -> int:
 
 
 def keep_tool_order(draft: PromptDraft) -> None:
+    """Puts the draft's tools into the order in which the model has read them."""
     read = draft.memory.tools
     if read and tools_mark(read) == tools_mark(draft.tools):
         draft.tools = read

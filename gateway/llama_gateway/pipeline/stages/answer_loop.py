@@ -12,6 +12,8 @@ MOST_EQUAL_CALLS = 32
 
 
 class AnswerLoop:
+    """Ends a reply whose answer or calls have repeated themselves far beyond any use."""
+
     def __init__(self, context: ReplyContext) -> None:
         self._record = context.record
         self._text, self._arguments = AnswerLoops(), AnswerLoops(is_json=True)

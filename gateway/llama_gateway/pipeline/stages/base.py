@@ -49,6 +49,8 @@ class ReplyStage(Protocol):
 
 @dataclass(frozen=True)
 class ReplyContext:
+    """What every stage of one reply may know."""
+
     shaped: Shaped
     record: RequestRecord
     rescues: frozenset[Rescue]

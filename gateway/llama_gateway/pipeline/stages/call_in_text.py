@@ -14,6 +14,8 @@ from llama_gateway.slips.written_calls import CallReader, WrittenCall
 
 
 class CallInText:
+    """Turns a whole call that the model wrote as text into a real one."""
+
     def __init__(self, context: ReplyContext) -> None:
         options = context.shaped.options
         self._record, self._inline_end = context.record, context.inline_thought_end

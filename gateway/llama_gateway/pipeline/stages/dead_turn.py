@@ -23,6 +23,8 @@ class _Step(Enum):
 
 
 class DeadTurn:
+    """Makes the model go on, once, when its turn ends with no text and no call."""
+
     def __init__(self, context: ReplyContext) -> None:
         self._context, self._step = context, _Step.WATCHING
         self._first_token = ""

@@ -7,6 +7,8 @@ from llama_gateway.slips.loops import ThoughtLoops
 
 
 class ThoughtLoop:
+    """Has a thought closed when it repeats itself."""
+
     def __init__(self, context: ReplyContext) -> None:
         self._record, self._loops = context.record, ThoughtLoops()
         self._inline_end = context.inline_thought_end
