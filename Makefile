@@ -6,9 +6,10 @@ LOOPBACK_ONLY := unshare --net --map-root-user sh -c 'ip link set lo up && exec 
 FALLBACK_TESTS := $(addprefix tests/,cache/test_files.py cache/test_warm_cache.py \
 	pipeline/test_sharing.py pipeline/test_rescues.py pipeline/test_exact_resuming.py \
 	engine/test_capabilities.py)
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo --preserve-env)
 export PATH := $(PATH):/usr/sbin
 
-.PHONY: run test test-fallback engine test-clients test-deploy test-windows test-image tools bench bench-day bench-engines bench-hour bench-agents bench-notes bench-rescues bench-sharing soak lint schema lock
+.PHONY: run test test-fallback engine test-clients test-deploy test-windows test-image tools bench bench-day bench-engines bench-guards bench-hour bench-agents bench-notes bench-rescues bench-sharing soak lint schema lock
 
 run: .venv/.runtime
 	@exec $(BIN)/llama-gateway serve $(ARGS)
@@ -43,7 +44,7 @@ test-windows: .venv/.dev
 # The base has no other libraries than the engine that `make engine` builds needs.
 test-image: export TEST_ENGINE := 1.0.0
 test-image: .venv/.dev .tools/debian/.complete
-	$(BIN)/pytest -m image tests/deploy/test_image.py $(ARGS)
+	$(AS_ROOT) $(BIN)/pytest -m image tests/deploy/test_image.py $(ARGS)
 
 # Everything that the tests download, but for the engines.
 tools: .tools/clients/.installed .tools/wheels/.installed .tools/comply/.installed .tools/agents/.installed .tools/ollama/.complete .tools/compose/.complete .tools/debian/.complete
@@ -59,6 +60,9 @@ bench-day: .venv/.dev
 	$(BIN)/python -m benchmarks.lookup
 	$(BIN)/python -m benchmarks.journal
 	$(BIN)/python -u -m benchmarks.day $(ARGS)
+
+bench-guards: .venv/.dev
+	$(BIN)/python -u -m benchmarks.guards
 
 bench-hour: .venv/.dev
 	$(BIN)/python -u -m benchmarks.hour $(ARGS)
@@ -154,10 +158,10 @@ $(BIN)/pip:
 	@touch $@
 
 .tools/debian/.complete:
-	rm -rf $(@D) && mkdir -p $(@D)
-	debootstrap --variant=minbase --include=libgomp1,ca-certificates,curl,python3-venv bookworm $(@D) >/dev/null
-	rm -f $(@D)/var/cache/apt/archives/*.deb
-	@touch $@
+	$(AS_ROOT) rm -rf $(@D) && mkdir -p $(@D)
+	$(AS_ROOT) debootstrap --variant=minbase --include=libgomp1,ca-certificates,curl,python3-venv bookworm $(@D) >/dev/null
+	$(AS_ROOT) rm -f $(@D)/var/cache/apt/archives/*.deb
+	@$(AS_ROOT) touch $@
 
 .tools/ollama/.complete: | .venv/.dev
 	$(BIN)/python -m tests.support.programs $(abspath $(@D)) 'ollama * cpu*'

@@ -156,6 +156,9 @@ def test_assembled_reply_equals_the_engines_own(pair, path, fields):
         counts = [reply.pop("usage")["completion_tokens"] for reply in (ours, theirs)]
         assert counts[0] == counts[1] * (1 if resources.IS_NEWEST else 2)
         del ours["timings"], theirs["timings"]
+    for choice in theirs["choices"] if path == CHAT else ():  # OpenAI's schema requires these.
+        choice["logprobs"] = choice.get("logprobs") and {"refusal": None} | choice["logprobs"]
+        choice["message"]["refusal"] = None
     assert comparable(ours) == comparable(theirs)
 
 

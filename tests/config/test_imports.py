@@ -244,3 +244,9 @@ def test_importers_raise_only_their_own_error(tmp_path, text):
     with suppress(ConfigError):
         imported = read_llama_swap(file)
         assert all(name in imported.models or name in str(imported.notes) for name in "ab")
+
+
+def test_switch_that_the_engine_would_misread_is_named(tmp_path):
+    (file := tmp_path / "models.ini").write_text("[a]\nm = /m.gguf\njinja = False\nwarmup = false")
+    (note,) = read_presets(file, ENGINE.flags).notes
+    assert "`jinja = False`" in note

@@ -60,7 +60,9 @@ def test_what_works_is_left_alone():
 
 def test_demands_are_read_from_the_template():
     opener, closed = "<|im_start|>assistant\n", "<think>\n\n</think>\n\n"
-    assert tiny_profile().traits == TemplateTraits(False, True, False, True, False, opener, closed)
+    found = {"has_bare_values": True, "assistant_opener": opener, "closed_thought": closed}
+    traits = tiny_profile().traits
+    assert traits == TemplateTraits(**found, tags=traits.tags) and "<|im_end|>" in traits.tags
     strict = read_traits(STRICT_TEMPLATE)
     assert (strict.needs_alternation, strict.takes_tool_turns) == (True, False)
     assert read_traits("{% for m in messages %}{{ m.content }}{% endfor %}").takes_late_system

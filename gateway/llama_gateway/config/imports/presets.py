@@ -55,6 +55,11 @@ def read_presets(path: Path, known: Mapping[str, FlagSpec]) -> Imported:
                 startup += [name] if value in _TRUE else []
             elif key in _FOR_THE_ROUTER:
                 imported.leave_out(f"{name}: {key}")
+            elif _is_unclear_switch(key, value, known):
+                imported.notes.append(
+                    f"{name}: `{key} = {value}` was read as llama-server reads it, which knows "
+                    "only true and false, in lower case and without quotes. Check that flag."
+                )
     if startup:
         imported.make_default(startup[0])
     for name in startup[1:]:
@@ -77,6 +82,13 @@ def _flags_of(
         else:
             variables[key] = value
     return [flag for flag in flags.values() if flag], variables
+
+
+def _is_unclear_switch(key: str, value: str, known: Mapping[str, FlagSpec]) -> bool:
+    """Tells whether a switch has a value, such as `False`, that may not mean what it seems to."""
+    spelling = _spelling(key, known)
+    is_switch = spelling and not _option(spelling, value, known).takes_value
+    return bool(is_switch and value not in (*_TRUE, *_FALSE))
 
 
 def _spelling(key: str, known: Mapping[str, FlagSpec]) -> str | None:
