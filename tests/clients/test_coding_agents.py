@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from itertools import pairwise
 
 import pytest
@@ -18,10 +19,12 @@ from tests.support.agents import (
     qwen,
     read,
 )
-from tests.support.running import GREETING, run_command
+from tests.support.running import GREETING, run_command, wait_for
 
 pytestmark = [pytest.mark.clients, pytest.mark.timeout(400)]
 MOST_TRIES = 6
+# The engine makes a checkpoint so many tokens before the end of a prompt.
+LAST_BATCH = 516
 CALLS = {
     claude: ("mcp__weather__get_weather", "city", "Paris"),
     codex: ("get_weather", "city", "Paris"),
@@ -50,10 +53,13 @@ def test_agent_finishes_its_task_after_a_slip_and_gives_up_on_an_endless_loop(
 
 
 @pytest.mark.parametrize(
-    ("agent", "own_part"), [(claude, 12000), (codex, 500), (opencode, 2000), (qwen, 2000)]
+    ("agent", "own_part"), [(claude, 12000), (codex, 500), (opencode, 2000), (qwen, 8000)]
 )
 def test_session_reads_nothing_twice(start, tmp_path, agent, own_part):
-    """`own_part` bounds the tokens of a first prompt that follow the folder's name."""
+    """`own_part` bounds the tokens of a first prompt that follow the folder's name.
+
+    Claude Code and Qwen Code name a folder for their memory early in the system message.
+    """
     session = Session(start, tmp_path, agent.__name__, CALLS[agent])
     first, again, compact = agent(session)
     session.run(*first, "[hello]")
@@ -61,8 +67,9 @@ def test_session_reads_nothing_twice(start, tmp_path, agent, own_part):
     session.restart()
     session.run(*again, "Thanks. [hello]")
     turns = session.requests()
+    began = time.time()
     compact()
-    compaction = session.requests()[len(turns) :]
+    compaction = [row for row in session.requests(side_requests=True) if row["time"] > began]
     for project in ("two", "three"):
         session.run(*first, "[hello]", project=project)
     *_, second, third = rows = session.requests()
@@ -72,12 +79,16 @@ def test_session_reads_nothing_twice(start, tmp_path, agent, own_part):
     assert len(turns) == 4 and compaction
     if agent in (claude, codex):
         assert json.loads(session.calls.read_text()) == {"city": "Paris"}
-        turns.append(compaction[0])  # The other two compact under another system prompt.
+        turns.append(compaction[0])
+    elif agent is qwen:  # It compacts under another system message, which is all that is read.
+        assert read(compaction[0]) < turns[0]["tokens"]["prompt"] / 4
     for earlier, later in pairwise(turns):
         reread = earlier["tokens"]["prompt"] - later["tokens"]["cached"]
-        # Claude Code rewrites its last message to compact, and Qwen Code its last turn to resume.
-        rewrote = agent is qwen or (agent is claude and later is compaction[0])
-        assert reread <= (1000 if rewrote else 500), later
+        # Claude Code rewrites its last message to compact.
+        allowed = 1000 if agent is claude and later is compaction[0] else 500
+        if agent is qwen:  # To resume, it rewrites the turns after its first.
+            allowed = earlier["tokens"]["prompt"] - turns[0]["tokens"]["prompt"] + LAST_BATCH
+        assert reread <= allowed, later
     assert read(third) <= min(read(second), own_part), third
 
 
@@ -146,4 +157,4 @@ def test_agent_answers_in_a_terminal_with_its_defaults(start, tmp_path, agent):
         terminal.await_text("Greetings")
         terminal.press(ENTER)
         terminal.await_text("tiny model.")
-    assert session.requests()
+        wait_for(lambda: terminal.text and session.requests())

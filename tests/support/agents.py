@@ -130,14 +130,15 @@ class Session:
             "cwd": self.folder / project,
         }
 
-    def requests(self):
+    def requests(self, side_requests=False):
         """Of the main model, oldest first."""
         rows = self.gateway.http.get("/admin/requests").json()["requests"]
         assert {row["status"] for row in rows} <= {200, 499}, rows
         return [
             row
             for row in reversed(rows)
-            if row["name"] == "qwen:coding" and "side-request" not in row["adjustments"]
+            if row["name"] == "qwen:coding"
+            and (side_requests or "side-request" not in row["adjustments"])
         ]
 
 

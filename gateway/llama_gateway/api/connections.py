@@ -98,15 +98,17 @@ class _GuardedProtocol(HttpToolsProtocol):
 
         The parser skips the body of a request that offers an upgrade, so that is read anew.
         """
-        try:
-            self.parser.feed_data(data)
-        except httptools.HttpParserUpgrade as offer:
+        while data:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as offer:
+                data = data[offer.args[0] :]
             version = self.parser.get_http_version().encode()
             lines = [b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, version)]
             lines += [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
             self.parser = httptools.HttpRequestParser(self)
             self.parser.feed_data(b"\r\n".join([*lines, b"", b""]))
-            self._parse(data[offer.args[0] :])
+        return None
 
     def _await_reader(self) -> None:
         _cancel(self._write_timer)

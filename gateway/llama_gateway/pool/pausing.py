@@ -15,6 +15,7 @@ from llama_gateway.dialects.wire import Json
 from llama_gateway.pool.pool import Pool
 from llama_gateway.pool.program_watch import ProgramWatch, Yielding
 from llama_gateway.state import read_record, write_record
+from llama_gateway.tasks import surviving
 from llama_gateway.threads import in_thread
 
 _CHECK_SECONDS = 1
@@ -71,7 +72,9 @@ class Pauses:
         """Looks at the clock and the running programs once."""
         patterns = self._pool.settings.yield_to
         if patterns:
-            self._yielding.saw(await in_thread(lambda: self._programs.find(patterns)), time.time())
+            with surviving("Looking for the programs in `yield_to`"):
+                running = await in_thread(lambda: self._programs.find(patterns))
+                self._yielding.saw(running, time.time())
         else:
             self._yielding = Yielding()
         if self._request and self._request.until and self._request.until <= time.time():

@@ -1,6 +1,7 @@
 """From the name in a request to a model, and perhaps a mode."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from llama_gateway.config.pasted import MODEL_NAME
@@ -40,8 +41,9 @@ def find_target(name: str, settings: Settings) -> Target | None:
     plain = re.sub(r"^(registry\.ollama\.ai/)?library/", "", name[:_LONGEST_NAME].lower())
     for known in (*settings.models, *settings.aliases):
         if plain == known.lower() or plain.startswith(f"{known.lower()}:"):
-            target = _find_exactly(known + plain[len(known) :], settings)
-            return target and replace(target, name=name)
+            with suppress(NotFound):  # A tag such as `7b` is no mode, so the name stays unknown.
+                if target := _find_exactly(known + plain[len(known) :], settings):
+                    return replace(target, name=name)
     return None
 
 

@@ -57,6 +57,8 @@ def notice_on(engine: Path) -> str | None:
     """Says why this engine is a slower one than the machine could have, if we installed it."""
     if not (build := next((one for one in store.installed() if one.path == engine), None)):
         return None
+    if not (build.is_from_conda or _file().exists()):
+        return None  # Asking the driver takes a while.
     machine = this_machine()
     reasons = list(dict.fromkeys(s.reason for s in known(machine) if not s.trial))[-3:]
     if build.is_from_conda:
