@@ -1,8 +1,8 @@
 """What a large or hostile request costs everyone else. Run: make bench-guards
 
-Each request goes to a fresh gateway, under a cap on its memory and on its time, while a second
-client asks for /health. The longest wait of that client is how long the event loop was held. The
-usual size is a long agent's request: 500 KB, with 100 tools.
+Each request goes to a fresh gateway over a scripted upstream, under a cap on its memory and on its
+time, while a second client asks for /health. The longest wait of that client is how long the event
+loop was held. The usual size is a long agent's request: 500 KB, with 100 tools.
 """
 
 import json
@@ -16,10 +16,12 @@ from pathlib import Path
 
 import httpx
 
+from benchmarks import contenders
 from llama_gateway.cli.tables import print_table
 from llama_gateway.config.values import GIB, MIB
 from llama_gateway.pool.program_watch import ProgramWatch
-from tests.support.running import CHAT, Gateway, config_of, user
+from tests.support import resources
+from tests.support.running import CHAT, user
 from tests.support.samples import tool
 
 MOST_MEMORY, MOST_SECONDS = 2 * GIB, 30
@@ -51,11 +53,17 @@ def peak_bytes(pid):
 
 
 def cost_of(body, folder):
-    with Gateway(folder, config_of()).ready() as gateway, ThreadPoolExecutor() as pool:
-        gateway.chat()
+    model = {"model": resources.model("mtp"), "context": "2m", "args": "--rope-scale 8"}
+    key = {"Authorization": f"Bearer {contenders.KEY}"}
+    with (
+        contenders.gateway(folder, model, is_scripted=True) as gateway,
+        ThreadPoolExecutor() as pool,
+    ):
         pid, longest = gateway.process.pid, 0
         resource.prlimit(pid, resource.RLIMIT_DATA, (MOST_MEMORY, MOST_MEMORY))
-        with httpx.Client(base_url=gateway.url, trust_env=False, timeout=MOST_SECONDS) as sender:
+        options = {"headers": key, "trust_env": False, "timeout": MOST_SECONDS}
+        with httpx.Client(base_url=gateway.http.base_url, **options) as sender:
+            sender.post(CHAT, json={"messages": user("hi"), "max_tokens": 4}).raise_for_status()
             before, began = peak_bytes(pid), time.perf_counter()
             sending = pool.submit(sender.post, CHAT, content=body)
             while not sending.done():
@@ -90,7 +98,7 @@ def main():
     rows = []
     for name, make in REQUESTS.items():
         with tempfile.TemporaryDirectory() as folder:
-            body = json.dumps(make(), separators=(",", ":")).encode()
+            body = json.dumps(make() | {"max_tokens": 4}, separators=(",", ":")).encode()
             rows.append({"": name, **cost_of(body, Path(folder))})
     print_table(rows)
     print(f"Watching for programs takes {watching_share():.2%} of a core.")

@@ -37,7 +37,8 @@ def main():
     held = state_of(Prompt.of(request, traits))
 
     def go_on():
-        place(prompt := Prompt.of(request, traits), held, files)
+        (prompt := Prompt.of(request, traits)).take_marks_from(held.outline)
+        place(prompt, held, files)
         prompt.outline(1)
 
     def look_up():

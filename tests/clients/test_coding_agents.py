@@ -120,7 +120,9 @@ def test_client_answers_with_what_connect_prints(start, tmp_path, client):
         "cline": f'cline() {{ node {TOOLS}/agents/node_modules/cline/bin/cline "$@"; }}\n'
         f"{printed.stdout}\ncline --auto-approve false 'Say hello.'",
     }
-    options = {"env": OFFLINE | {"HOME": str(home)}, "cwd": home, "stdin": subprocess.DEVNULL}
+    without_daemon = {"CLINE_SESSION_BACKEND_MODE": "local"}
+    env = OFFLINE | without_daemon | {"HOME": str(home)}
+    options = {"env": env, "cwd": home, "stdin": subprocess.DEVNULL}
     said = subprocess.run(["sh", "-c", scripts[client]], capture_output=True, text=True, **options)
     assert GREETING in said.stdout, said
 

@@ -41,6 +41,7 @@ def wine_server():
         quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         subprocess.run(["wine", "wineboot"], env=env, **quiet)  # Its services would hold a pipe.
         yield
+        subprocess.run(["wineserver", "--kill"], env=env)  # That ends its services too.
         server.terminate()
 
 

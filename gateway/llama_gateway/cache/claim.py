@@ -10,6 +10,7 @@ from llama_gateway.cache.files import StoredState
 from llama_gateway.cache.placement import AskEngine, Erase, Holdings, Load, Park, Run, Save, Step
 from llama_gateway.cache.prefixes import Prompt
 from llama_gateway.cache.reading import Outcome, Reading
+from llama_gateway.cache.retention import MIN_DISK_TOKENS
 from llama_gateway.cache.states import START, Label, LiveState, Match, State, best, match, matches
 from llama_gateway.cache.stops import Stop, choose_prefixes, find_stops
 from llama_gateway.config.flags import number_of
@@ -264,6 +265,8 @@ class SlotClaim:
     async def _find_stops(self, next_edit: Callable[[], int | None]) -> None:
         cache, slots, prompt, start = self._cache, self._slots, self._prompt, self._reading.start
         if start and start.is_whole and start.shared > prompt.opening:  # An ordinary next turn.
+            return
+        if len(prompt.data) < MIN_DISK_TOKENS:  # Too short for any stop to pay.
             return
         states: list[State] = [*filter(None, slots.held), *cache.engine_ram.states, *slots.recent]
         known = [
