@@ -52,6 +52,19 @@ def test_agent_finishes_its_task_after_a_slip_and_gives_up_on_an_endless_loop(
     assert not session.calls.exists() or "over and over" not in session.calls.read_text()
 
 
+@pytest.mark.parametrize("agent", [claude, codex, opencode, qwen])
+def test_agent_without_rescues_ends_with_no_answer(start, tmp_path, agent):
+    """A loop runs to the token limit, which is low here."""
+    session = Session(start, tmp_path, agent.__name__, CALLS[agent], max_tokens=300, rescue=False)
+    first = agent(session)[0]
+    for cue in ("[dies-calling]", "[ponders-calling]", "[loop]"):
+        before = len(session.requests())
+        assert ANSWERED not in session.run(*first, f"Look it up. {cue}", may_fail=True)
+        written = [row["tokens"]["generated"] for row in session.requests()[before:]]
+        print(agent.__name__, cue, written)
+        assert written and (written[0] == 300) == (cue != "[dies-calling]")
+
+
 @pytest.mark.parametrize(
     ("agent", "own_part"), [(claude, 12000), (codex, 500), (opencode, 2000), (qwen, 8000)]
 )

@@ -80,12 +80,16 @@ class Terminal:
 
 
 class Session:
-    def __init__(self, start, folder, agent, call, **keys):
+    def __init__(self, start, folder, agent, call, *, max_tokens=None, **keys):
         self.agent, self.folder, self.calls = agent, folder, folder / "calls"
         model = {"model": resources.model_for_agents(*call), "context": CONTEXT, "args": "-tb 2"}
         model |= {"rescue": True, **keys}
         fast = {"mode": "instruct", "priority": "high", "max_tokens": 512}
-        config = config_of(models={"qwen": model}, aliases={"fast": fast}, api_keys=["sesame"])
+        aliases, self.name, self._choice = {"fast": fast}, "qwen:coding", []
+        if max_tokens:
+            aliases["brief"] = {"mode": "coding", "max_tokens": max_tokens}
+            self.name, self._choice = "brief", ["--model", "brief"]
+        config = config_of(models={"qwen": model}, aliases=aliases, api_keys=["sesame"])
         self._start = lambda: start(config, key="sesame").ready()
         self.gateway, self.variables = self._start(), {}
         (folder / "home/.qwen").mkdir(parents=True)
@@ -123,7 +127,7 @@ class Session:
 
     def _launch(self, words, project, variables):
         (self.folder / project).mkdir(exist_ok=True)
-        options = ["--url", self.gateway.url, "--api-key", "sesame"]
+        options = ["--url", self.gateway.url, "--api-key", "sesame", *self._choice]
         return {
             "args": [*COMMAND, "launch", self.agent, *options, "--", *words],
             "env": OFFLINE | {"HOME": str(self.folder / "home"), **self.variables, **variables},
@@ -137,7 +141,7 @@ class Session:
         return [
             row
             for row in reversed(rows)
-            if row["name"] == "qwen:coding"
+            if row["name"] == self.name
             and (side_requests or "side-request" not in row["adjustments"])
         ]
 
