@@ -31,6 +31,8 @@ PARIS, ROME = ([("get_weather", {"city": city})] for city in ("Paris", "Rome"))
 
 def config(**keys):
     model = {"model": resources.slipping_model(), "rescue": True, **keys}
+    # To save a state, b9222 reads its end again. That would be counted against the next rescue.
+    model["warm_cache"] = resources.IS_NEWEST
     return config_of(model, ollama_listen="127.0.0.1:0")
 
 
