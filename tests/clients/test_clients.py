@@ -148,7 +148,7 @@ def test_hermes_finishes_its_task_after_a_slip_and_gives_up_on_an_endless_loop(
     assert 1 <= gateway.metric("gateway_rescues_total", kind="answer-loop") <= 6
 
 
-def test_hermes_without_rescues_ends_with_no_answer(start, run, tmp_path):
+def test_hermes_without_rescues_stops_dead_or_waits_for_a_limit(start, run, tmp_path):
     model = {"model": resources.model_for_agents("todo", "merge", "false"), "context": 65536}
     aliases = {"brief": {"mode": "coding", "max_tokens": 300}}
     gateway = start(config_of(models={"qwen": model | {"rescue": False}}, aliases=aliases)).ready()
@@ -163,9 +163,10 @@ def test_hermes_without_rescues_ends_with_no_answer(start, run, tmp_path):
 
     for cue in ("[dies-calling]", "[ponders-calling]", "[loop]"):
         before = len(written())
-        assert "The tool has answered." not in run(*hermes, f"Plan it. {cue}", may_fail=True)
+        said = run(*hermes, f"Plan it. {cue}", may_fail=True)
         print("hermes", cue, written()[before:])
-        assert (written()[before] == 300) == (cue != "[dies-calling]")
+        assert ("The tool has answered." in said) == (cue == "[ponders-calling]")
+        assert (written()[before] >= 150) == (cue != "[dies-calling]")
 
 
 def test_hermes_takes_only_an_overflow_for_one(gateway, run, start, stand_in, background):

@@ -53,16 +53,17 @@ def test_agent_finishes_its_task_after_a_slip_and_gives_up_on_an_endless_loop(
 
 
 @pytest.mark.parametrize("agent", [claude, codex, opencode, qwen])
-def test_agent_without_rescues_ends_with_no_answer(start, tmp_path, agent):
-    """A loop runs to the token limit, which is low here."""
+def test_agent_without_rescues_stops_dead_or_waits_for_a_limit(start, tmp_path, agent):
+    """A loop runs to the thinking budget or the token limit, which are low here."""
     session = Session(start, tmp_path, agent.__name__, CALLS[agent], max_tokens=300, rescue=False)
     first = agent(session)[0]
     for cue in ("[dies-calling]", "[ponders-calling]", "[loop]"):
         before = len(session.requests())
-        assert ANSWERED not in session.run(*first, f"Look it up. {cue}", may_fail=True)
+        said = session.run(*first, f"Look it up. {cue}", may_fail=True)
         written = [row["tokens"]["generated"] for row in session.requests()[before:]]
         print(agent.__name__, cue, written)
-        assert written and (written[0] == 300) == (cue != "[dies-calling]")
+        assert (ANSWERED in said) == (cue == "[ponders-calling]")
+        assert (written[0] >= 150) == (cue != "[dies-calling]")
 
 
 @pytest.mark.parametrize(

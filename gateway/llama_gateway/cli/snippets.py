@@ -110,7 +110,7 @@ def for_continue(offer: Offer) -> str:
 
     abilities = ["tool_use", *(["image_input"] if offer.chat["vision"] else [])]
     entries = [
-        entry("Local chat", offer.in_mode("coding"), ["chat"], 16384, capabilities=abilities),
+        entry("Local chat", offer.main, ["chat"], 16384, capabilities=abilities),
         entry(
             "Local edit",
             offer.in_mode("instruct"),
@@ -157,7 +157,7 @@ def for_hermes(offer: Offer) -> str:
     heading, keys = ["Merge into config.yaml in HERMES_HOME (~/.hermes)."], {}
     if context >= _HERMES_LEAST_CONTEXT:
         heading.append("Leave `model` out to keep your main model, and run only side tasks here.")
-        keys["model"] = server | {"default": offer.in_mode("coding")}
+        keys["model"] = server | {"default": offer.main}
     else:
         left_out["compression"] = too_small
         heading.append(f"This cannot be the main model: {too_small}.")
