@@ -136,6 +136,16 @@ def test_side_request_reads_only_its_instruction(serve, system, priority, mode):
     assert agent.turn() < A_NOTE + 320 and system not in agent.prompt()
 
 
+def test_side_request_goes_on_from_its_own_kind_when_little_has_been_said_since(serve):
+    agent = Agent(serve(), size=3500)
+    system = f"You are now acting as the managed memory extraction subagent.\n{filler('how', 3500)}"
+    agent.gateway.chat(**agent.request("Do it now.", system=system))
+    for number in range(4):
+        agent.turn(filler(f"turn {number}", 250))
+    again = agent.gateway.chat(**agent.request("Do it now.", system=system))
+    assert again["timings"]["prompt_n"] < 2500
+
+
 def test_safety_check_pauses_a_reply_and_a_turn_pauses_a_suggestion(serve):
     gateway = serve()
     check = [{"role": "system", "content": "You are a security classifier."}, *user("Safe?")]

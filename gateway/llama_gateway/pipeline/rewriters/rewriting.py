@@ -138,6 +138,8 @@ class Rewriting:
         is_own_kind = found.outline.system_mark == new.system_mark
         if side and draft.system:
             # As the next of its own kind it is cheaper, unless much has been said since.
+            own_kind = [one for one in relatives if one.outline.system_mark == new.system_mark]
+            found, is_own_kind = (own_kind or relatives)[0], bool(own_kind)
             longest = max(relatives, key=lambda one: one.shared)
             since = sum(draft.sizes[found.shared : longest.shared])
             if since > len(text_in(draft.system["content"])) + len(self._tools):
