@@ -73,9 +73,8 @@ def update(
 
     settings = _settings(config)
     with store.installing():
-        for partial in settings.state_dir.glob(
-            "engines/*.partial"
-        ):  # From an update that was killed.
+        # These are from an update that was killed.
+        for partial in settings.state_dir.glob("engines/*.partial"):
             partial.unlink(missing_ok=True)
         active, failed = store.active_build(), None
         was_chosen = active and store.chosen_name() and not active.is_from_conda

@@ -19,10 +19,6 @@ def print_table(rows: Sequence[Mapping[str, object]]) -> None:
 
 
 def _cell(value: object) -> str:
-    return (
-        "-"
-        if value is None
-        else f"{value:.1f}"
-        if isinstance(value, float)
-        else printable(str(value))
-    )
+    if value is None:
+        return "-"
+    return f"{value:.1f}" if isinstance(value, float) else printable(str(value))

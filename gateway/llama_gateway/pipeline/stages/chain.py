@@ -31,16 +31,20 @@ class Chain:
             return [] if isinstance(self.verdict, Continue) else [chunk]
         (choice,) = choices = chunk["choices"]
         for stage in self._stages[choice.get("index", 0)]:
-            fed, choices = choices, []
-            for piece in fed:
-                for event in stage.feed(piece):
-                    if isinstance(event, dict):
-                        choices.append(event)
-                    elif not isinstance(self.verdict, Continue):
-                        self.verdict = event
+            choices = self._through(stage, choices)
         if len(choices) == 1 and choices[0] is choice:  # As for nearly every token.
             return [chunk]
         return [chunk if one is choice else chunk | {"choices": [one]} for one in choices]
+
+    def _through(self, stage: ReplyStage, choices: list[Json]) -> list[Json]:
+        passed = []
+        for choice in choices:
+            for event in stage.feed(choice):
+                if isinstance(event, dict):
+                    passed.append(event)
+                elif not isinstance(self.verdict, Continue):
+                    self.verdict = event
+        return passed
 
 
 def _stages_for(context: ReplyContext) -> list[ReplyStage]:
