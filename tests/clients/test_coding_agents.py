@@ -172,5 +172,5 @@ def test_agent_answers_in_a_terminal_with_its_defaults(start, tmp_path, agent):
         terminal.press("Greetings")
         terminal.await_text("Greetings")
         terminal.press(ENTER)
-        terminal.await_text("tiny model.")
+        terminal.await_text(GREETING)
         wait_for(lambda: terminal.text and session.requests())

@@ -11,12 +11,15 @@ import termios
 from contextlib import contextmanager
 from pathlib import Path
 
+import pyte
+
 from tests.support import resources
 from tests.support.running import COMMAND, config_of, wait_for
 
 TOOLS = Path(__file__).parents[2] / ".tools"
 MCP = [sys.executable, str(Path(__file__).parents[1] / "clients/mcp_weather.py")]
 CONTEXT = 131072
+LINES, COLUMNS = 50, 160
 ANSWERED = "The tool has answered."
 OFFLINE = {
     "PATH": f"{TOOLS}/agents/node_modules/.bin:{TOOLS}/node/bin:/usr/bin:/bin",
@@ -49,25 +52,31 @@ QWEN_SETTINGS = {
 
 
 class Terminal:
+    """A terminal emulator, from which a test reads the screen as a person does.
+
+    The output itself will not do: an agent redraws its spinner between two words of a reply.
+    """
+
     def __init__(self, descriptor):
-        self._descriptor, self._output = descriptor, b""
+        self._descriptor = descriptor
+        self._screen = pyte.Screen(COLUMNS, LINES)
+        self._stream = pyte.ByteStream(self._screen)
 
     @property
     def text(self):
-        """All that was shown, without control sequences and spaces."""
+        """What the screen shows now."""
         self._read()
-        return re.sub(r"\x1b\[[\d;?<>= ]*[a-zA-Z]|\s", "", self._output.decode(errors="replace"))
+        return "\n".join(line.rstrip() for line in self._screen.display)
 
     def _read(self):
         while select.select([self._descriptor], [], [], 0)[0]:
-            self._output += os.read(self._descriptor, 65536)
+            self._stream.feed(os.read(self._descriptor, 65536))
 
-    def await_text(self, *texts):
-        """Waits for one of these."""
+    def await_text(self, text):
         try:
-            wait_for(lambda: any(text.replace(" ", "") in self.text for text in texts), timeout=150)
+            wait_for(lambda: text in self.text, timeout=150)
         except AssertionError:
-            raise AssertionError(f"no {texts} in {self.text[-1500:]}") from None
+            raise AssertionError(f"no {text!r} on this screen:\n{self.text}") from None
 
     def press(self, keys):
         """Types once the screen is still, since agents drop keys that come while they draw."""
@@ -114,7 +123,7 @@ class Session:
     def terminal(self, *words):
         """The agent as a person starts it."""
         ours, theirs = os.openpty()
-        termios.tcsetwinsize(theirs, (50, 160))
+        termios.tcsetwinsize(theirs, (LINES, COLUMNS))
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
         launch = self._launch(words, "one", {"TERM": "xterm-256color"})
         with subprocess.Popen(**launch, **streams, start_new_session=True) as process:
