@@ -1,7 +1,8 @@
 """A scripted working hour of each real agent, by the engine's count. Run: make bench-agents
 
 Each hour runs twice. First the gateway rewrites nothing and keeps no files, which leaves the
-engine's own cache; the lines of those prompts that no earlier one had are the "new" tokens.
+engine's own cache; the lines of those prompts that no earlier one had are the "new" tokens. So is
+the history with which the agent goes on after a compaction.
 """
 
 import re
@@ -16,10 +17,12 @@ from tests.support import agents
 from tests.support.running import Gateway, run_command
 from tests.support.workloads import tokens_read
 
-PASTED = Path(re.__file__).read_text()[:10_000].replace("@", "")
 ENGINE_ALONE = dict.fromkeys(
     ("steady_prompt", "remember_replies", "side_requests", "warm_cache"), False
 )
+END_OF_TURN = "<|im_end|>"
+# The prompts of an agent's main conversation agree in so many first characters.
+SAME_OPENING = 1000
 # These two time zones are always on different days.
 TODAY, TOMORROW = "Etc/GMT+12", "Etc/GMT-14"
 # How each starts a sub-agent, and the flags for another mode and for the way back.
@@ -62,7 +65,7 @@ def steps_of(session, name):
     session.variables["TZ"] = TODAY
     say("Begin.", start=first)
     yield "first turn"
-    say(f"Read this: {PASTED}")
+    say(f"Read this: {agents.PASTED}")
     say("Go on.")
     yield "turns"
     say("Plan it.", other_mode)
@@ -87,6 +90,20 @@ def steps_of(session, name):
         yield "compaction"
 
 
+def take_prompts(folder):
+    """The chat prompts that the engine has logged. A list of tokens is only the start of one."""
+    paths = sorted(folder.iterdir())
+    logged = [path.read_text(errors="replace") for path in paths]
+    for path in paths:
+        path.unlink()
+    return [prompt for prompt in logged if END_OF_TURN in prompt]
+
+
+def lines_of(prompts):
+    """Each line once, in order. A tool's description has its line breaks escaped."""
+    return dict.fromkeys(line for prompt in prompts for line in re.split(r"\n|\\n", prompt))
+
+
 def hour(name, keys):
     """The tokens read in each step, and those in lines that had not been sent before."""
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
@@ -100,11 +117,14 @@ def hour(name, keys):
             start, folder, name, AGENTS[name][0], args=f"--log-prompts-dir {prompts}", **keys
         )
         session.counted, seen, figures = tokens_read(session.gateway), set(), {}
+        opening = ""
         for step in steps_of(session, name):
-            lines = {}
-            for path in sorted(prompts.iterdir()):
-                lines |= dict.fromkeys(re.split(r"\n|\\n", path.read_text(errors="replace")))
-                path.unlink()
+            sent = take_prompts(prompts)
+            opening = opening or max(sent, key=len)[:SAME_OPENING]
+            if step == "compaction":
+                latest = [prompt for prompt in sent if prompt.startswith(opening)][-1]
+                seen -= lines_of([latest.partition(END_OF_TURN)[2]]).keys()
+            lines = lines_of(sent)
             text = "\n".join(line for line in lines if line not in seen)
             seen |= lines.keys()
             new = len(

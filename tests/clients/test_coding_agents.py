@@ -10,6 +10,7 @@ import pytest
 from tests.support.agents import (
     ANSWERED,
     OFFLINE,
+    PASTED,
     TOOLS,
     Session,
     claude,
@@ -104,6 +105,23 @@ def test_session_reads_nothing_twice(start, tmp_path, agent, own_part):
             allowed = earlier["tokens"]["prompt"] - turns[0]["tokens"]["prompt"] + LAST_BATCH
         assert reread <= allowed, later
     assert read(third) <= min(read(second), own_part), third
+
+
+@pytest.mark.parametrize(
+    ("agent", "compactions"), [(opencode, [{"tail_turns": 2}]), (pi, [{}, {}])]
+)
+def test_compaction_that_quotes_the_history_reads_little_of_it(start, tmp_path, agent, compactions):
+    """OpenCode leaves its last turns out of the summary, and Pi's second one has an earlier one."""
+    session = Session(start, tmp_path, agent.__name__, CALLS[agent])
+    words, again, compact = agent(session)
+    for options in compactions:
+        session.run(*words, f"Read this: {PASTED} and this: {PASTED[::-1]} [tool]")
+        session.run(*(words := again), "Thanks. [hello]")
+        before = len(session.requests(side_requests=True))
+        compact(**options)
+        rows = session.requests(side_requests=True)[before:]
+        assert any("history-unquoted" in row["adjustments"] for row in rows), rows
+        assert max(map(read, rows)) < 2500, list(map(read, rows))
 
 
 def test_launch_leaves_the_users_settings_alone(start, tmp_path):

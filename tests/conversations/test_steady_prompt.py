@@ -119,6 +119,16 @@ def test_reminder_that_changes_costs_a_note_but_a_users_edit_is_read(serve):
     assert agent.turn() > 5000 and "Plan only." not in agent.prompt()
 
 
+def test_reminder_that_moves_to_the_newest_turn_is_withdrawn_only_once_it_is_gone(serve):
+    reminder = "<system-reminder>\nPlan only.\n</system-reminder>"
+    agent = Agent(serve(), size=5000, opening=reminder)
+    agent.history[0] = user("Begin.")[0]
+    assert agent.turn(f"{reminder}Go on.") < A_NOTE
+    assert "no longer" not in agent.gateway.chat(path="/apply-template", **agent.sent)["prompt"]
+    agent.history[-2] = user("Go on.")[0]
+    assert agent.turn() < A_NOTE and "no longer apply:\nPlan only.\n" in agent.prompt()
+
+
 @pytest.mark.parametrize(
     ("system", "priority", "mode"),
     [

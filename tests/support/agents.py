@@ -21,6 +21,8 @@ MCP = [sys.executable, str(Path(__file__).parents[1] / "clients/mcp_weather.py")
 CONTEXT = 131072
 LINES, COLUMNS = 50, 160
 ANSWERED = "The tool has answered."
+# Some agents take a word after "@" for a file.
+PASTED = Path(re.__file__).read_text()[:10_000].replace("@", "")
 OFFLINE = {
     "PATH": f"{TOOLS}/agents/node_modules/.bin:{TOOLS}/node/bin:/usr/bin:/bin",
     **dict.fromkeys(
@@ -182,12 +184,12 @@ def codex(session):
 
 
 def opencode(session):
-    def compact():
+    def compact(tail_turns=0):
         # Full at the last turn's size, and no longer once the history is a summary.
         full = session.requests()[-1]["tokens"]["prompt"]
         limit = {"limit": {"context": CONTEXT, "input": CONTEXT, "output": 32000}}
         settings = {
-            "compaction": {"reserved": CONTEXT - full, "tail_turns": 0},
+            "compaction": {"reserved": CONTEXT - full, "tail_turns": tail_turns},
             "provider": {"llama-gateway": {"models": {"qwen:coding": limit}}},
         }
         (file := session.folder / "full.json").write_text(json.dumps(settings))
@@ -201,4 +203,14 @@ def qwen(session):
 
 
 def pi(session):
-    return ["-p"], ["-c", "-p"], None
+    def compact():
+        full = session.requests()[-1]["tokens"]["prompt"]
+        settings = {"compaction": {"reserveTokens": CONTEXT - full, "keepRecentTokens": 30}}
+        (file := session.folder / "home/.pi/agent/settings.json").parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        file.write_text(json.dumps(settings))
+        session.run("-c", "-p", "[hello]")
+        file.unlink()
+
+    return ["-p"], ["-c", "-p"], compact

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from llama_gateway.cache import leftovers, retention, version_1
@@ -22,7 +23,7 @@ from llama_gateway.cache.ram_folder import RamFolder
 from llama_gateway.cache.reading import Outcome
 from llama_gateway.cache.saver import Saver
 from llama_gateway.cache.slots import Slots
-from llama_gateway.cache.states import Label, State, matches
+from llama_gateway.cache.states import START, Label, State, best, matches
 from llama_gateway.config.model_config import ModelConfig
 from llama_gateway.config.settings import Settings
 from llama_gateway.conversations.index import CacheFacts, Conversations, Launch
@@ -46,6 +47,13 @@ _FEWEST_TIMED_TOKENS = 128
 _SHORTEST_BEGINNING = 1024
 _MOST_COMPLAINTS = 10
 log = logging.getLogger(__name__)
+
+
+class Estimate(NamedTuple):
+    """What the cache holds of a prompt, and what the engine would still have to read."""
+
+    cached_tokens: int
+    unread_bytes: int
 
 
 class SharedCache:
@@ -224,15 +232,21 @@ class WarmCache:
 
     def may_hold_beginning(self, shaped: Shaped) -> bool:
         """Tells whether some state begins as this request does, for long enough to matter."""
-        if not self._running or self._running[0].slots.instance.process.exit_code.done():
+        if not (cache := self._live_cache):
             return self._enabled  # Which files fit the next launch is not known yet.
-        cache = self._running[0]
         if len(cache.slots.free) < len(cache.slots.held):
             return True  # A busy slot may hold it.
+        return self.estimate(shaped).cached_tokens >= _SHORTEST_BEGINNING
+
+    def estimate(self, shaped: Shaped) -> Estimate:
+        """Returns how much of a request the states that are surely at hand would spare."""
+        if not (cache := self._live_cache):
+            return Estimate(0, len(shaped.prompt))
         parked = (state for state in cache.engine_ram.states if not state.may_be_evicted)
         states = [*filter(None, cache.slots.held), *parked, *cache.ram_files, *cache.disk.states]
-        found = matches(cache.slots.prompt_of(shaped), states)
-        return any(one.resume.tokens >= _SHORTEST_BEGINNING for one in found)
+        prompt = cache.slots.prompt_of(shaped)
+        resume = found.resume if (found := best(matches(prompt, states))) else START
+        return Estimate(resume.tokens, len(prompt.data) - resume.offset)
 
     def judge(self, record: RequestRecord, shaped: Shaped, session: str) -> None:
         """Records, once a request has ended, why it did or did not find its state."""
@@ -269,11 +283,17 @@ class WarmCache:
             f for f in self._disk.states() if f.model == self._name and self._key in ("", f.key)
         ]
         places: dict[Place, Sequence[State]] = {}
-        if self._running and not self._running[0].slots.instance.process.exit_code.done():
-            cache = self._running[0]
+        if cache := self._live_cache:
             parked = [state for state in cache.engine_ram.states if not state.may_be_evicted]
             places = {"slot": [*filter(None, cache.slots.held)], "ram": [*cache.ram_files, *parked]}
         return describe_conversations(self._name, places | {"disk": files})
+
+    @property
+    def _live_cache(self) -> EngineCache | None:
+        """The cache of the present launch, unless its engine has ended."""
+        if self._running and not self._running[0].slots.instance.process.exit_code.done():
+            return self._running[0]
+        return None
 
     def _open_folder(self, plan: Plan) -> list[str]:
         """Returns the flags that name the folder to which the engine saves."""

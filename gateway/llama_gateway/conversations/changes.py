@@ -4,12 +4,15 @@
 """
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Container, Iterable
 
 import orjson
 
+from llama_gateway.conversations.memory import REMINDER
 from llama_gateway.dialects.wire import Json
 
+_REMINDER_TAGS = re.compile(r"</?system-reminder>")
 _LONGEST_QUOTE = 120
 _MOST_QUOTED_LINES = 12
 # Comparing takes quadratic time at worst, and so many differing lines are no small change anyway.
@@ -17,13 +20,25 @@ _MOST_COMPARED_LINES = 600
 
 
 def note_text(changes: Iterable[str]) -> str:
-    return "\n".join(["[System message]", *changes])
+    """Returns the note that tells these changes, each once. It is empty if none has words."""
+    said = dict.fromkeys(filter(None, changes))
+    return "\n".join(["[System message]", *said]) if said else ""
 
 
-def in_text(what: str, read: str, wanted: str) -> str:
-    """Describes the lines that differ. It is empty if none does."""
-    old, new = ([line.strip() for line in t.splitlines() if line.strip()] for t in (read, wanted))
-    gone, added = _differing_lines(old, new)
+def in_reminders(read: str, wanted: str, newest: str) -> str:
+    """Describes how the reminders in a message differ, given the user's `newest` message.
+
+    Agents move a reminder along to the newest message. It still applies then, and needs no words.
+    """
+    old, new = (_REMINDER_TAGS.sub("\n", text) for text in (read, wanted))
+    moved = _lines(_REMINDER_TAGS.sub("\n", "\n".join(REMINDER.findall(newest))))
+    return in_text("A reminder in an earlier message", old, new, still_true=set(moved))
+
+
+def in_text(what: str, read: str, wanted: str, still_true: Container[str] = ()) -> str:
+    """Describes the lines that differ, but for removed ones that are `still_true`. May be empty."""
+    gone, added = _differing_lines(_lines(read), _lines(wanted))
+    gone = [line for line in gone if line not in still_true]
     if not (gone or added):
         return ""
     if sorted(gone) == sorted(added):
@@ -61,6 +76,10 @@ def undone(subject: str) -> str:
         kind, "The reminder"
     )
     return f"{what} is again as it was first given. Ignore the earlier note on it."
+
+
+def _lines(text: str) -> list[str]:
+    return [line.strip() for line in text.splitlines() if line.strip()]
 
 
 def _differing_lines(old: list[str], new: list[str]) -> tuple[list[str], list[str]]:

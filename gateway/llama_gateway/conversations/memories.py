@@ -14,6 +14,7 @@ from llama_gateway.state import fingerprint
 _PREFIX = "chat-"
 _MOST_CONVERSATIONS = 100
 _QUICKLY_TRIED = 3
+_MOST_PROMPT_BYTES = 4 * 1024**2
 
 
 class Found(NamedTuple):
@@ -32,6 +33,8 @@ class Memories:
         self._store = store
         self._outlines: dict[str, Outline] = {}
         """Oldest first."""
+        self._prompts: dict[str, bytes] = {}
+        """The messages of the newest conversations as their clients sent them. Never on disk."""
         self._clearing = store.notice_clearing()
 
     def recall(self) -> None:
@@ -65,13 +68,17 @@ class Memories:
 
         return sorted((one for one in found if any(closeness(one))), key=closeness, reverse=True)
 
+    def recent_prompts(self, owner: str, model: str) -> list[bytes]:
+        """Returns the last messages of this key's newest conversations, newest first."""
+        return [self._prompts[name] for name, _ in self._of(owner, model) if name in self._prompts]
+
     async def load(self, name: str) -> Memory | None:
         with suppress(ValueError):
             return Memory.model_validate_json(await self._store.get(name) or b"")
         self._outlines.pop(name, None)
         return None
 
-    def keep(self, memory: Memory, replaced: str | None, *, may_write: bool) -> None:
+    def keep(self, memory: Memory, prompt: bytes, replaced: str | None, *, may_write: bool) -> None:
         """Remembers a request, in the place of its conversation's last one if that is named."""
         name = replaced or f"{_PREFIX}{fingerprint(memory.model)}-{secrets.token_hex(6)}"
         self._outlines.pop(name, None)
@@ -79,17 +86,24 @@ class Memories:
             **{field: getattr(memory, field) for field in Outline.model_fields}
         )
         self._store.put(name, memory.model_dump_json().encode(), may_write=may_write)
+        self._prompts.pop(name, None)
+        self._prompts[name] = prompt
+        while sum(map(len, self._prompts.values())) > _MOST_PROMPT_BYTES:
+            del self._prompts[next(iter(self._prompts))]
         if len(self._outlines) > _MOST_CONVERSATIONS:
             # A batch job's first turns must not push out the agents' conversations.
             older = list(self._outlines)[: _MOST_CONVERSATIONS // 2]
             going = min(older, key=lambda other: len(self._outlines[other].marks) > 2)
             del self._outlines[going]
+            self._prompts.pop(going, None)
             self._store.remove(going)
 
     def _of(self, owner: str, model: str) -> Iterator[tuple[str, Outline]]:
         """Yields the newest first."""
         if (clearing := self._store.notice_clearing()) != self._clearing:
-            self._clearing, self._outlines = clearing, {}
+            self._clearing = clearing
+            self._outlines.clear()
+            self._prompts.clear()
         newest_first = reversed(self._outlines.items())
         return (item for item in newest_first if (item[1].owner, item[1].model) == (owner, model))
 

@@ -19,7 +19,10 @@ class Note(BaseModel):
 
     message: int
     changes: dict[str, str]
-    """In words, by what was changed: `system`, `calls`, `tool NAME` or `message INDEX`."""
+    """In words, by what was changed: `system`, `calls`, `tool NAME` or `message INDEX`.
+
+    A change that needs no telling has no words.
+    """
 
 
 class Reply(BaseModel):

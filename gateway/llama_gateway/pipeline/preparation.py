@@ -13,7 +13,8 @@ from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
 from llama_gateway.pipeline.call import Call
 from llama_gateway.pipeline.images import inline_images
-from llama_gateway.pipeline.rewriters.rewriting import Origin, Rewriting
+from llama_gateway.pipeline.rewriters.origin import Origin
+from llama_gateway.pipeline.rewriters.rewriting import Rewriting
 from llama_gateway.pipeline.rewriters.stored_responses import StoredResponses
 from llama_gateway.pipeline.rewriters.thread_tools import keep_threads_tools
 from llama_gateway.pool.model import Model
@@ -75,10 +76,8 @@ class Preparation:
 
     async def rewrite(self, shaped: Shaped, model: Model, profile: Profile) -> Rewriting:
         """Finds a request's conversation, and rewrites the request from it."""
-        call, is_cached = self._call, model.cache.may_hold_beginning
-        origin = Origin(
-            self._owner, call.session, model.name, model.keys, profile, self._side, is_cached
-        )
+        call = self._call
+        origin = Origin(self._owner, call.session, model, profile, self._side)
         rewriting = Rewriting(self._pool.memories, origin, shaped)
         await rewriting.rewrite()
         call.record.adjust(rewriting.request.adjustments)

@@ -1,12 +1,9 @@
 """Rewrites one chat request from its remembered conversation, and remembers it afterwards."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import orjson
 
-from llama_gateway.catalog.profile import Profile
-from llama_gateway.config.settings import ModelSettings
 from llama_gateway.conversations.memories import Found, Memories, plain_checksum
 from llama_gateway.conversations.memory import (
     REMINDER_TAG,
@@ -19,7 +16,9 @@ from llama_gateway.conversations.memory import (
 )
 from llama_gateway.dialects.base import Form
 from llama_gateway.dialects.wire import Json
+from llama_gateway.pipeline.rewriters.compaction import unquote_history
 from llama_gateway.pipeline.rewriters.draft import PromptDraft
+from llama_gateway.pipeline.rewriters.origin import Origin
 from llama_gateway.pipeline.rewriters.own_replies import restore_replies
 from llama_gateway.pipeline.rewriters.steady_prompt import keep_steady, with_notes
 from llama_gateway.pipeline.rewriters.tool_order import keep_tool_order, tools_mark
@@ -29,20 +28,6 @@ from llama_gateway.shaping.tools import forbid_calls
 
 # A prompt of fewer bytes cannot have enough tokens for a note to pay.
 _FEWEST_STEADY_BYTES = 4096
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Whose request it is, and for which model."""
-
-    owner: str
-    session: str
-    model: str
-    keys: ModelSettings
-    profile: Profile
-    side: Side | None
-    is_cached: Callable[[Shaped], bool]
-    """Tells whether the cache may hold a request's beginning."""
 
 
 class Rewriting:
@@ -66,7 +51,12 @@ class Rewriting:
         is_short = len(given.prompt) < _FEWEST_STEADY_BYTES and not given.shown_tools
         if not self._is_wanted or (is_short and given.turns == 1):
             return
-        if self._memories.goes_on_plainly(origin.owner, origin.model, self._tools, given.prompt):
+        if unquoted := await unquote_history(given, origin, self._memories, self._rewrite_other):
+            self.request, self._is_wanted = unquoted, False  # No request will go on from it.
+            return
+        if self._memories.goes_on_plainly(
+            origin.owner, origin.model.name, self._tools, given.prompt
+        ):
             return
         draft, self._memory = self._begin()
         if not (found := self._closest(draft)) or not (
@@ -116,12 +106,16 @@ class Rewriting:
         if self.request is given and not memory.replies:
             size = len(given.prompt) - 1  # Without the bracket that ends the list.
             memory.plain_prefix = size, plain_checksum(self._tools, given.prompt, size)
-        self._memories.keep(memory, self._replaced, may_write=keys.warm_cache)
+        self._memories.keep(memory, given.prompt, self._replaced, may_write=keys.warm_cache)
+
+    async def _rewrite_other(self, shaped: Shaped) -> Shaped:
+        await (other := Rewriting(self._memories, self._origin, shaped)).rewrite()
+        return other.request
 
     def _begin(self) -> tuple[PromptDraft, Memory]:
         """Returns the client's request in parts, and the memory of it as it is."""
         origin = self._origin
-        memory = Memory(owner=origin.owner, model=origin.model, session=origin.session)
+        memory = Memory(owner=origin.owner, model=origin.model.name, session=origin.session)
         draft = PromptDraft.of(self.as_given, memory)
         memory.marks = list(map(mark_of, draft.messages))
         memory.system, memory.tools, memory.reminded = draft.system, draft.tools, _reminded(draft)
@@ -162,7 +156,7 @@ class Rewriting:
             may_change_system=is_same_session or (found.shared > 0 and has_reply),
             is_side_request=origin.side in (Side.MEMORY, Side.COMPACTION),
         )
-        if steady.notes and not origin.is_cached(self._request_of(steady)):
+        if steady.notes and not origin.model.cache.may_hold_beginning(self._request_of(steady)):
             return draft
         steady.adjustments |= draft.adjustments
         return steady

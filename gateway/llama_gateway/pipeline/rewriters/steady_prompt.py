@@ -54,6 +54,8 @@ def with_notes(draft: PromptDraft) -> list[Json]:
     messages = list(draft.messages)
     for note in draft.notes:
         message, text = messages[note.message], changes.note_text(note.changes.values())
+        if not text:
+            continue
         if isinstance(content := message["content"], str):
             content = f"{text}\n\n{content}"
         else:
@@ -89,7 +91,9 @@ def _changes_in_head(
 
 def _untold(current: dict[str, str], told: dict[str, str]) -> dict[str, str]:
     """Returns what the model must still be told, which includes that a change has been undone."""
-    current = {subject: changes.undone(subject) for subject in told} | current
+    current = {
+        subject: text and changes.undone(subject) for subject, text in told.items()
+    } | current
     return {subject: text for subject, text in current.items() if told.get(subject) != text}
 
 
@@ -118,13 +122,16 @@ def _is_worth_a_note(
 def _keep_reminders(draft: PromptDraft, told: dict[str, str]) -> dict[str, str]:
     """Puts back the messages whose reminders have changed, and returns what is to be told."""
     news: dict[str, str] = {}
+    questions = [message for message in draft.messages if message["role"] == "user"]
+    newest = text_in(questions[-1]["content"]) if questions else ""
     for index, read in sorted(draft.memory.reminded.items()):
         if index >= draft.shared:
             break
-        subject, texts = f"message {index}", (read["content"], draft.messages[index]["content"])
-        change = changes.in_text("A reminder in an earlier message", *map(text_in, texts))
-        before = {subject: told[subject]} if subject in told else {}
-        untold = _untold({subject: change} if change else {}, before)
+        subject = f"message {index}"
+        old, new = text_in(read["content"]), text_in(draft.messages[index]["content"])
+        is_changed = old.split() != new.split()
+        change = {subject: changes.in_reminders(old, new, newest)} if is_changed else {}
+        untold = _untold(change, {subject: told[subject]} if subject in told else {})
         if untold and not _is_worth_a_note(draft, untold, draft.shared_bytes_from(index), False):
             break  # From here on, all is read again.
         draft.messages[index] = read
