@@ -107,6 +107,43 @@ def test_listing_is_judged_as_the_engine_judges_it(lines, ram, used, choice):
     assert (chosen.recipe.removeprefix("qwen3.6-"), chosen.quant) == choice
 
 
+# The names are those that owners of these devices have reported in public.
+@pytest.mark.parametrize(
+    ("name", "chip", "is_integrated"),
+    [
+        ("NVIDIA RTX PRO 4000 Blackwell SFF Edition", "", False),
+        ("NVIDIA GeForce RTX 4080 Laptop GPU", "", False),
+        ("AMD Radeon RX 9060 XT (RADV GFX1200)", "", False),
+        ("AMD Radeon AI PRO R9700", "gfx1201", False),
+        ("AMD Radeon Pro VII", "gfx906:sramecc+:xnack-", False),
+        ("AMD Radeon Graphics (RADV NAVI12)", "", False),
+        ("AMD Radeon Graphics (RADV VEGA20)", "", False),
+        ("AMD Radeon Graphics", "gfx906:sramecc+:xnack-", False),
+        ("AMD Radeon Graphics", "gfx1201", False),
+        ("AMD Radeon Graphics", "gfx1100", True),  # As `HSA_OVERRIDE_GFX_VERSION` makes a 780M.
+        ("AMD Radeon(TM) Graphics", "gfx1151", True),
+        ("AMD Radeon Graphics (RADV RENOIR)", "", True),
+        ("AMD Radeon 860M Graphics (RADV KRACKAN1)", "", True),
+        ("AMD Ryzen 9 9950X 16-Core Processor (RADV RAPHAEL_MENDOCINO)", "", True),
+        ("Intel(R) Arc(TM) Pro B70 Graphics", "", False),
+        ("Intel(R) Graphics (BMG G31)", "", False),
+        ("Intel(R) Graphics [0xe223]", "", False),
+        ("Intel(R) Graphics", "", True),
+        ("Intel(R) Graphics (RPL-P)", "", True),
+        ("Intel(R) Arc(TM) Graphics", "", True),
+        ("Intel(R) Arc(TM) 140T GPU", "", True),
+        ("Intel(R) Arc(TM) B390 GPU", "", True),
+        ("Intel(R) UHD Graphics 630 (CFL GT2)", "", True),
+        ("Apple M4 Pro", "", True),
+        ("AMD Radeon Pro 5500M", "", False),
+    ],
+)
+def test_device_is_told_from_its_name_and_its_chip(name, chip, is_integrated):
+    rocm = f"  Device 0: {name}, {chip} (0x0), VMM: no, Wave Size: 32\n" if chip else ""
+    listing = f"{rocm}Available devices:\n  ROCm0: {name} (16304 MiB, 16000 MiB free)"
+    assert [device.is_integrated for device in parse_devices(listing)] == [is_integrated]
+
+
 @pytest.mark.parametrize(
     ("vram", "ram"), [(v, r) for v in (11.6, 15.5, 19.9) for r in (15.5, 23.3, 31)]
 )

@@ -21,7 +21,14 @@ _INTEGRATED = re.compile(
     re.IGNORECASE,
 )
 # A driver that is older than its card has no name for it, and gives only the chip's.
-_DISCRETE_CHIP = re.compile(r"NAVI\d|GFX1(?:10[012]|20\d)|\((?:BMG|DG\d)", re.IGNORECASE)
+_DISCRETE_CHIP = re.compile(
+    r"RADV (?:NAVI|POLARIS|VEGA[12]\d|ARCTURUS|GFX1(?:10[012]|2))"
+    r"|\((?:BMG|DG\d)|\[0x(?:56|e2)",  # Intel's Alchemist and Battlemage, by name or PCI id.
+    re.IGNORECASE,
+)
+# ROCm gives the chip in a line of its own. These chips are only on cards, and no owner of an
+# integrated GPU makes it pass for one of them with `HSA_OVERRIDE_GFX_VERSION`.
+_ROCM_CARD = re.compile(r"^\s*Device (\d+): .*, gfx(?:90[68a]|94\d|12\d\d)\b", re.MULTILINE)
 _VENDORS = {"NVIDIA": "NVIDIA|GeForce|Quadro|Tesla", "AMD": "AMD|Radeon", "Intel": "Intel"}
 # Backends count a card's memory a little differently.
 _SAME_SIZE = 0.1
@@ -53,6 +60,7 @@ class Device:
 def parse_devices(listing: str) -> tuple[Device, ...]:
     """Returns the devices of a listing that the engine uses unless it is told otherwise."""
     stated = {f"Vulkan{number}": uma == "1" for number, uma in _VULKAN_SHARES.findall(listing)}
+    stated |= {f"ROCm{number}": False for number in _ROCM_CARD.findall(listing)}
     listed = [
         Device(
             name, text, int(total) * MIB, int(free) * MIB, stated.get(name, _is_integrated(text))
