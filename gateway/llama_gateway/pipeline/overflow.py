@@ -5,14 +5,17 @@ import base64
 import io
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 from llama_gateway.catalog.profile import Profile
+from llama_gateway.dialects.request_body import LARGE_BODY
 from llama_gateway.engine.client import EngineClient
 from llama_gateway.errors import ApiError, ContextOverflow, EngineLost
 from llama_gateway.pool.model import Model
 from llama_gateway.shaping.messages import media_parts
 from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.shaping.size import certain_text, least_image_tokens, least_text_tokens
+from llama_gateway.threads import in_thread
 
 # Real text has 3 to 5 bytes a token. Below this, counting would only slow a request that fits.
 _SUSPECT_BYTES_PER_TOKEN = 6
@@ -29,7 +32,9 @@ async def refuse_overflow(shaped: Shaped, model: Model, profile: Profile, param:
     if shaped.has_images:
         sizes = list(_image_sizes(shaped))
         images = least_image_tokens(sizes, profile.projector_header, model.keys.args)
-    await refuse_long_text(certain_text(shaped), model, profile, param, images)
+    find_text = partial(certain_text, shaped)
+    text = await in_thread(find_text) if len(shaped.prompt) > LARGE_BODY else find_text()
+    await refuse_long_text(text, model, profile, param, images)
 
 
 def is_suspect(size: int, model: Model) -> bool:

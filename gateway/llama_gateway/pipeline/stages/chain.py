@@ -1,11 +1,13 @@
 """Chooses the stages for one reply, and passes its chunks through them."""
 
+from collections.abc import Iterable
+
 from llama_gateway.config.settings import Rescue
 from llama_gateway.dialects.base import Form
 from llama_gateway.dialects.wire import Json
 from llama_gateway.pipeline.stages.answer_format import FirstAnswer, SecondAnswer
 from llama_gateway.pipeline.stages.answer_loop import AnswerLoop
-from llama_gateway.pipeline.stages.base import Continue, ReplyContext, ReplyStage, Verdict
+from llama_gateway.pipeline.stages.base import Continue, Event, ReplyContext, ReplyStage, Verdict
 from llama_gateway.pipeline.stages.call_in_text import CallInText
 from llama_gateway.pipeline.stages.dead_turn import DeadTurn
 from llama_gateway.pipeline.stages.stop_sequences import StopSequences
@@ -29,22 +31,27 @@ class Chain:
             return [chunk]
         if len(chunk["choices"]) != 1:  # The usage, which is not final if the reply goes on.
             return [] if isinstance(self.verdict, Continue) else [chunk]
-        (choice,) = choices = chunk["choices"]
-        for stage in self._stages[choice.get("index", 0)]:
-            choices = self._through(stage, choices)
-        if len(choices) == 1 and choices[0] is choice:  # As for nearly every token.
+        (choice,) = chunk["choices"]
+        unchanged, stages = (choice,), iter(self._stages[choice.get("index", 0)])
+        for stage in stages:
+            if (events := stage.feed(choice)) != unchanged:
+                break
+        else:  # As for nearly every token.
             return [chunk]
+        choices = self._take_verdicts(events)
+        for stage in stages:
+            choices = self._take_verdicts(event for one in choices for event in stage.feed(one))
         return [chunk if one is choice else chunk | {"choices": [one]} for one in choices]
 
-    def _through(self, stage: ReplyStage, choices: list[Json]) -> list[Json]:
-        passed = []
-        for choice in choices:
-            for event in stage.feed(choice):
-                if isinstance(event, dict):
-                    passed.append(event)
-                elif not isinstance(self.verdict, Continue):
-                    self.verdict = event
-        return passed
+    def _take_verdicts(self, events: Iterable[Event]) -> list[Json]:
+        """Notes the verdicts among a stage's events, and returns the choices."""
+        choices = []
+        for event in events:
+            if isinstance(event, dict):
+                choices.append(event)
+            elif not isinstance(self.verdict, Continue):
+                self.verdict = event
+        return choices
 
 
 def _stages_for(context: ReplyContext) -> list[ReplyStage]:
