@@ -15,7 +15,7 @@ from llama_gateway.launch.binary import Binary
 from llama_gateway.launch.builds import store
 from llama_gateway.launch.capabilities import Capabilities
 from llama_gateway.launch.learned import Learned
-from llama_gateway.state import read_record, write_record
+from llama_gateway.stored import read_record, write_record
 from llama_gateway.telemetry.journal_file import JournalFile, Query
 from tests.support.facts import settings_of
 

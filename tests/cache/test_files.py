@@ -16,7 +16,7 @@ from llama_gateway.catalog.profile import resolve_profile
 from llama_gateway.config.loading import ConfigSource
 from llama_gateway.config.values import GIB
 from llama_gateway.engine.probe import probe_facts
-from llama_gateway.state import fingerprint
+from llama_gateway.stored import fingerprint
 from tests.support import resources
 from tests.support.chats import Chat, filler
 from tests.support.facts import plan_of

@@ -10,7 +10,7 @@ import pytest
 
 from llama_gateway.launch.builds import setbacks
 from llama_gateway.launch.builds.choice import Machine, conda_specs, suitable_archives, this_machine
-from llama_gateway.state import fingerprint
+from llama_gateway.stored import fingerprint
 from tests.support import resources
 from tests.support.running import GREETING, config_of, events_of, run_command, text_of, wait_for
 from tests.support.web import Releases

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from llama_gateway.catalog.fallback import fetch_fallback
 from llama_gateway.launch.builds.conda import install_engine
-from llama_gateway.state import cache_dir, fingerprint, write_atomically
+from llama_gateway.stored import cache_dir, fingerprint, write_atomically
 from tests.support import agent_model, real_vocabulary, slips, source_build, tiny_models
 
 NEWEST, WITH_MTP, WITHOUT_MTP, WITHOUT_FIT = "1.0.0", "9222", "8646", "6999"

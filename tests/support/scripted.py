@@ -11,7 +11,7 @@ from llama_gateway.engine.host import Host
 from llama_gateway.errors import EngineLost, SetupError
 from llama_gateway.launch.capabilities import Capabilities
 from llama_gateway.launch.preparation import Facts
-from llama_gateway.state import fingerprint
+from llama_gateway.stored import fingerprint
 from tests.support.facts import QWEN_35B, binary, machine
 
 TOKEN_SECONDS = 0.1

@@ -159,7 +159,7 @@ import mmap, threading
 from functools import partial
 from pathlib import Path
 from llama_gateway.catalog.hub_cache import delete
-from llama_gateway.state import once_released, write_atomically
+from llama_gateway.stored import once_released, write_atomically
 write_atomically(file := Path("a.json"), b"old")
 with file.open("rb"):
     write_atomically(file, b"new")

@@ -24,7 +24,7 @@ from llama_gateway.config.values import GIB
 from llama_gateway.conversations import store, thread_tools
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import ApiError
-from llama_gateway.state import change_time_ns
+from llama_gateway.stored import change_time_ns
 
 _FOLDER = "warm-v2"
 _MOST_AUTOMATIC = 64 * GIB

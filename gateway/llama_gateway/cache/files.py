@@ -16,7 +16,7 @@ from llama_gateway.cache import checkpoints
 from llama_gateway.cache.prefixes import Outline, Point
 from llama_gateway.cache.states import Label, State
 from llama_gateway.engine import slot_file
-from llama_gateway.state import change_time_ns, write_atomically
+from llama_gateway.stored import change_time_ns, write_atomically
 
 Stamp = tuple[int, int, int, int]
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from llama_gateway.launch.plan import Plan
-from llama_gateway.state import file_identity, fingerprint
+from llama_gateway.stored import file_identity, fingerprint
 
 # A flag with one of these in its name changes what is computed, or how it is laid out.
 _WORDS = """cache-type flash kv parallel rope yarn lora vector swa attention image- model-draft

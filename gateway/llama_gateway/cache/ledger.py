@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from llama_gateway.state import read_record, write_record
+from llama_gateway.stored import read_record, write_record
 
 _HOUR, _HOURS = 3600, 24
 

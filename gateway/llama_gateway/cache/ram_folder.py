@@ -17,7 +17,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from llama_gateway.cache.files import StoredState
-from llama_gateway.state import fingerprint
+from llama_gateway.stored import fingerprint
 
 _PREFIX = "llama-gateway-"
 # A killed gateway with another `state_dir` has this many seconds to come back for its files.

@@ -23,7 +23,7 @@ class Outcome:
     """How far a request got."""
 
     progress: Json | None
-    """Of the prefill, as the engine last told it."""
+    """Of reading the prompt, as the engine last told it."""
     generated: int
     awaits_tool: bool = False
     is_paused: bool = False

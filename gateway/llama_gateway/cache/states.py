@@ -30,7 +30,7 @@ class State:
     points: tuple[Point, ...] | None
     """Its checkpoints, in order. None for a model that can read on from anywhere."""
     tokens: int
-    """With the reply. Fewer than the prompt's if the prefill was abandoned."""
+    """With the reply. Fewer than the prompt's if reading it was abandoned."""
     size: int
     used: float
     is_continued: bool
@@ -46,7 +46,7 @@ class State:
 
     @property
     def is_partial(self) -> bool:
-        """Whether its prefill was abandoned or paused."""
+        """Whether the reading of its prompt was abandoned or paused."""
         return self.tokens < self.outline.end.tokens
 
     def facts(self) -> dict[str, Any]:

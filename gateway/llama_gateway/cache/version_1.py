@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from llama_gateway.dialects.wire import Json
 from llama_gateway.launch.plan import Plan
-from llama_gateway.state import fingerprint
+from llama_gateway.stored import fingerprint
 
 FOLDER = "warm-v1"
 _NAME = re.compile(r"(\w+)-(\d+)-(\w+)-(\d+)-([0-9a-f]{8})\.slot")

@@ -35,14 +35,14 @@ from llama_gateway.engine.instance import Instance
 from llama_gateway.errors import EngineLost, GatewayError
 from llama_gateway.launch.plan import Plan
 from llama_gateway.shaping.shaped import Shaped
-from llama_gateway.state import fingerprint
+from llama_gateway.stored import fingerprint
 from llama_gateway.tasks import Background, helper, surviving
 from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.telemetry.records import CacheReason, Phase, RequestRecord
 
 # For saving at a stop. After the requests have ended, systemd and Compose allow a minute more.
 STOPPING_SECONDS = 45
-# The speed of a shorter prefill is mostly overhead.
+# The time to read fewer is mostly overhead.
 _FEWEST_TIMED_TOKENS = 128
 _SHORTEST_BEGINNING = 1024
 _MOST_COMPLAINTS = 10

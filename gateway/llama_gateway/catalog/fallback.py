@@ -5,7 +5,7 @@ from pathlib import Path
 from llama_gateway.catalog import hub
 from llama_gateway.config.source import HubFile
 from llama_gateway.errors import SetupError
-from llama_gateway.state import cache_dir
+from llama_gateway.stored import cache_dir
 
 STARTER_MODEL = HubFile("unsloth/Qwen3.5-2B-MTP-GGUF", file="Qwen3.5-2B-Q4_K_M.gguf")
 FALLBACK_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct"

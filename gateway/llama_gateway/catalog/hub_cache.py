@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from llama_gateway.config.source import HubFile
-from llama_gateway.state import read_record, write_record
+from llama_gateway.stored import read_record, write_record
 
 
 class Resolved(BaseModel, frozen=True):

@@ -20,7 +20,7 @@ from llama_gateway.config.flags import find, value_of
 from llama_gateway.config.settings import ModelSettings
 from llama_gateway.config.source import HubFile
 from llama_gateway.errors import HubUnavailable, SetupError
-from llama_gateway.state import file_identity, fingerprint
+from llama_gateway.stored import file_identity, fingerprint
 
 DRAFT_MODEL = ("--model-draft", "--hf-repo-draft")
 log = logging.getLogger(__name__)

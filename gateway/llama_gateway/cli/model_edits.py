@@ -19,7 +19,7 @@ from llama_gateway.config.recipes import recipes
 from llama_gateway.config.settings import Settings, nearest
 from llama_gateway.config.writing import config_as_yaml, replace_text
 from llama_gateway.errors import ConfigError
-from llama_gateway.state import cache_dir, once_released, write_atomically
+from llama_gateway.stored import cache_dir, once_released, write_atomically
 
 
 def add_model(word: str, name: str | None, config: str | None) -> None:

@@ -58,7 +58,7 @@ def _is_secret(name: str) -> bool:
 
 
 def _install(path: Path, content: bytes) -> None:
-    from llama_gateway.state import write_atomically
+    from llama_gateway.stored import write_atomically
 
     try:
         if path.exists() and path.read_bytes() != content:

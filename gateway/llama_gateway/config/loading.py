@@ -17,7 +17,7 @@ from llama_gateway.config.pasted import parse_pasted
 from llama_gateway.config.recipes import STARTER, recipes
 from llama_gateway.config.settings import KeyProblem, Settings
 from llama_gateway.errors import ConfigError
-from llama_gateway.state import APP_NAME
+from llama_gateway.stored import APP_NAME
 
 
 def user_config_path() -> Path:

@@ -27,7 +27,7 @@ from llama_gateway.config import values as v
 from llama_gateway.config.flags import Flag, parse_command
 from llama_gateway.config.keyed_flags import lift_flags
 from llama_gateway.config.source import HubFile, Source
-from llama_gateway.state import APP_NAME
+from llama_gateway.stored import APP_NAME
 
 BUILT_IN_MODES = ("instruct", "thinking", "coding")
 Kind = Literal["chat", "embedding", "rerank"]

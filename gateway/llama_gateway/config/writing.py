@@ -14,7 +14,7 @@ from llama_gateway.config.document import Document, parse_mapping, plain
 from llama_gateway.config.flags import parse_command, spellings, value_of, words_of
 from llama_gateway.config.keyed_flags import MTP_TYPES, lift_flags
 from llama_gateway.errors import ConfigError
-from llama_gateway.state import write_atomically
+from llama_gateway.stored import write_atomically
 
 _HEADING = """\
 # Written by `llama-gateway init` from {origin}.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from llama_gateway.conversations.memory import Memory, Outline
 from llama_gateway.conversations.sketches import first_difference
 from llama_gateway.conversations.store import TextStore
-from llama_gateway.state import fingerprint
+from llama_gateway.stored import fingerprint
 
 _PREFIX = "chat-"
 _MOST_CONVERSATIONS = 100

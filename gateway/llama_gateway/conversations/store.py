@@ -13,7 +13,7 @@ from pathlib import Path
 from llama_gateway.config.settings import Settings
 from llama_gateway.config.values import MIB
 from llama_gateway.engine.host import Host
-from llama_gateway.state import change_time_ns, write_atomically
+from llama_gateway.stored import change_time_ns, write_atomically
 from llama_gateway.tasks import Background
 
 FOLDER = "conversations"

@@ -9,7 +9,7 @@ import orjson
 from pydantic import BaseModel
 
 from llama_gateway.engine.host import Host
-from llama_gateway.state import fingerprint, read_record, write_record
+from llama_gateway.stored import fingerprint, read_record, write_record
 from llama_gateway.tasks import Background
 
 FOLDER = "thread-tools"

@@ -28,7 +28,7 @@ class Activity:
     def __init__(self) -> None:
         self.token_waits = Waits()
         self.unseen_waits = Waits()
-        """For work that shows no tokens: a prefill, or an unstreamed call."""
+        """For work that shows no tokens: reading a prompt, or an unstreamed call."""
         self.unstreamed_generations = Waits()
         self.file_transfers = Waits()
         """Saves and restores. The engine does nothing else meanwhile, in any slot."""

@@ -20,7 +20,7 @@ from llama_gateway.launch.binary import Binary
 from llama_gateway.launch.capabilities import Capabilities
 from llama_gateway.launch.preparation import Facts, gather_facts, load_binary
 from llama_gateway.launch.stub_models import write_blank_hybrid
-from llama_gateway.state import cache_dir, read_record, write_record
+from llama_gateway.stored import cache_dir, read_record, write_record
 
 _CONTEXT = 512
 _LONGEST_PROBE = 20

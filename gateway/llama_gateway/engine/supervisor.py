@@ -14,21 +14,21 @@ from llama_gateway.config.model_config import ModelConfig
 from llama_gateway.engine import freed_memory
 from llama_gateway.engine.host import Host
 from llama_gateway.engine.instance import Instance, Launcher
+from llama_gateway.engine.lifecycle import Lifecycle, check_transition
 from llama_gateway.engine.model_files import ModelFiles
 from llama_gateway.engine.quirks import repeated_embedding
-from llama_gateway.engine.states import State, check_transition
 from llama_gateway.errors import GatewayError, Unavailable
 from llama_gateway.launch.advice import blockers, warnings
 from llama_gateway.launch.failures import Cause, Failure
 from llama_gateway.launch.learned import Learned, launch_settings
 from llama_gateway.launch.plan import Plan, served_context
 from llama_gateway.launch.recovery import RETRY_DELAYS, Restart, final_verdict, plan_restart
-from llama_gateway.state import write_record
+from llama_gateway.stored import write_record
 from llama_gateway.tasks import Background, Changes, helper, now
 
 _LOG_LINES = 1000
 _STEADY_AFTER = 60
-_WAITING = (State.BACKOFF, State.FAILED)
+_WAITING = (Lifecycle.BACKOFF, Lifecycle.FAILED)
 log = logging.getLogger(__name__)
 
 
@@ -56,7 +56,7 @@ class Supervisor:
         on_restart: Callable[[Cause], None],
     ) -> None:
         self.name = config.name
-        self.state = State.STOPPED
+        self.lifecycle = Lifecycle.STOPPED
         self.last_start_worked: bool | None = None
         self.restarts = 0
         self.last_error: str | None = None
@@ -79,7 +79,7 @@ class Supervisor:
 
     @property
     def is_loading(self) -> bool:
-        return self.state in (State.STARTING, State.BACKOFF)
+        return self.lifecycle in (Lifecycle.STARTING, Lifecycle.BACKOFF)
 
     @property
     def seconds_loading(self) -> float:
@@ -89,7 +89,7 @@ class Supervisor:
     @property
     def serving(self) -> Instance | None:
         """The engine if it is ready now. This is for those who only look, and do not wait."""
-        return self.instance if self.state is State.READY else None
+        return self.instance if self.lifecycle is Lifecycle.READY else None
 
     @property
     def ready_slots(self) -> int:
@@ -132,7 +132,7 @@ class Supervisor:
             await asyncio.wait([self._task])
 
     def raise_if_failed(self) -> None:
-        if self.state is State.FAILED:
+        if self.lifecycle is Lifecycle.FAILED:
             raise self.cannot_start(self.last_error)
 
     def cannot_start(self, cause: object) -> Unavailable:
@@ -142,36 +142,36 @@ class Supervisor:
         self._failures_in_a_row, self._launched_with = 0, self._config.settings
         self._task = self._background.spawn(self._run, f"Supervising {self.name}")
         self._task.add_done_callback(self._on_task_done)
-        self._enter(State.STARTING)
+        self._enter(Lifecycle.STARTING)
 
     def retry(self) -> None:
         """Cuts short the wait of a model that has failed."""
-        if self.state is State.FAILED:
-            self._enter(State.STARTING)
+        if self.lifecycle is Lifecycle.FAILED:
+            self._enter(Lifecycle.STARTING)
 
     def stop(self, *, save: bool = True) -> None:
         """Begins to stop. A second call that does not `save` ends the first one's saving."""
         if not self._task:
             return
-        if not (save and self.state in (State.READY, State.STOPPING)):
+        if not (save and self.lifecycle in (Lifecycle.READY, Lifecycle.STOPPING)):
             self._task.cancel()
-        self._enter(State.STOPPING)
+        self._enter(Lifecycle.STOPPING)
 
     async def _run(self) -> None:
-        while self.state is not State.STOPPING:
-            self._enter(State.STARTING)
+        while self.lifecycle is not Lifecycle.STOPPING:
+            self._enter(Lifecycle.STARTING)
             try:
                 delay = await self._launch_and_serve()
             except Exception as error:
                 delay = self._give_up(error)
             with suppress(TimeoutError):
                 async with asyncio.timeout(delay):
-                    await self._changes.until(lambda: self.state not in _WAITING)
+                    await self._changes.until(lambda: self.lifecycle not in _WAITING)
 
     def _on_task_done(self, _: object) -> None:
         self._task = None
-        self._enter(State.STOPPING)
-        self._enter(State.STOPPED)
+        self._enter(Lifecycle.STOPPING)
+        self._enter(Lifecycle.STOPPED)
 
     async def _launch_and_serve(self) -> float:
         """Runs the engine until it fails. Returns the seconds to wait before the next launch."""
@@ -198,7 +198,7 @@ class Supervisor:
                             failure = await self._serve(instance)
             finally:
                 self.instance, self.has_more_room = None, False
-        if not failure or self.state is State.STOPPING:
+        if not failure or self.lifecycle is Lifecycle.STOPPING:
             return 0
         in_a_row = self._failures_in_a_row
         restart = plan_restart(failure, plan, learned, was_ready=was_ready, in_a_row=in_a_row)
@@ -213,7 +213,7 @@ class Supervisor:
         self.last_error, self.last_error_time = str(failure), time.time()
         self.restarts += 1
         self._on_restart(failure.cause)
-        self._enter(State.BACKOFF)
+        self._enter(Lifecycle.BACKOFF)
         return restart.delay
 
     async def _bring_up(self, instance: Instance) -> Failure | None:
@@ -228,8 +228,8 @@ class Supervisor:
         async with self._cache.serving(instance):
             if not instance.failure:
                 self.last_start_worked = True
-                self._enter(State.READY)
-                await self._changes.until(lambda: self.state is not State.READY)
+                self._enter(Lifecycle.READY)
+                await self._changes.until(lambda: self.lifecycle is not Lifecycle.READY)
         if instance.client.activity.completed > proofs or now() - since > _STEADY_AFTER:
             self._failures_in_a_row = 0
         return instance.failure
@@ -245,21 +245,21 @@ class Supervisor:
             self._on_change()
 
     def _on_failure(self) -> None:
-        if self.state is State.READY:
-            self._enter(State.BACKOFF)
+        if self.lifecycle is Lifecycle.READY:
+            self._enter(Lifecycle.BACKOFF)
 
     def _give_up(self, error: Exception) -> float:
         is_foreseen = isinstance(error, GatewayError)
         self.last_error = str(error) if is_foreseen else f"Internal error: {error!r}"
         self.last_error_time = time.time()
         log.error("%s cannot start. %s", self.name, self.last_error, exc_info=not is_foreseen)
-        if self.state is State.STOPPING:
+        if self.lifecycle is Lifecycle.STOPPING:
             return 0
         delay = RETRY_DELAYS[min(self._failures_in_a_row, len(RETRY_DELAYS) - 1)]
         log.info("%s will be tried again in %g s.", self.name, delay)
         self._failures_in_a_row += 1
         self.last_start_worked = False
-        self._enter(State.FAILED)
+        self._enter(Lifecycle.FAILED)
         return delay
 
     def _announce(self, plan: Plan) -> None:
@@ -273,10 +273,10 @@ class Supervisor:
                 if line not in said:
                     log.log(level, "%s: %s", self.name, line)
 
-    def _enter(self, state: State) -> None:
-        if state is not self.state:
-            check_transition(self.state, state)
+    def _enter(self, lifecycle: Lifecycle) -> None:
+        if lifecycle is not self.lifecycle:
+            check_transition(self.lifecycle, lifecycle)
             self._loading_before, self._entered = self.seconds_loading, now()
-            self.state = state
+            self.lifecycle = lifecycle
             self._changes.announce()
             self._on_change()

@@ -11,7 +11,7 @@ from llama_gateway.launch.learned import Learned
 from llama_gateway.launch.plan import Plan
 from llama_gateway.launch.preparation import Facts
 from llama_gateway.launch.recovery import next_attempt
-from llama_gateway.state import write_record
+from llama_gateway.stored import write_record
 
 DOES_NOT_START = "The model does not start as it is configured."
 

@@ -15,7 +15,7 @@ from llama_gateway.errors import SetupError
 from llama_gateway.launch.capabilities import Capabilities
 from llama_gateway.launch.failures import windows_exit
 from llama_gateway.programs import command_for
-from llama_gateway.state import cache_dir, file_identity, fingerprint, read_record, write_record
+from llama_gateway.stored import cache_dir, file_identity, fingerprint, read_record, write_record
 
 _HELP_LINE = re.compile(r"((?:--?[A-Za-z][\w.-]*, +)*--?[A-Za-z][\w.-]*)(?: (\S.*?))?(?: {2,}|$)")
 _CONFIG_HOME = "APPDATA" if sys.platform == "win32" else "XDG_CONFIG_HOME"

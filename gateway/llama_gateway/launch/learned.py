@@ -10,7 +10,7 @@ from llama_gateway.config.settings import ModelSettings
 from llama_gateway.config.values import GIB
 from llama_gateway.launch.binary import Binary
 from llama_gateway.launch.hardware import Hardware
-from llama_gateway.state import fingerprint
+from llama_gateway.stored import fingerprint
 
 MTP_OFF = "MTP is off."
 # A desktop's own use of the card moves by less than this, and a game's by far more.

@@ -11,7 +11,7 @@ from llama_gateway.dialects.base import Writer
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
 from llama_gateway.pool.admission import Arrival
-from llama_gateway.state import fingerprint
+from llama_gateway.stored import fingerprint
 from llama_gateway.telemetry.records import RequestRecord
 
 _SESSION_HEADERS = (

@@ -144,14 +144,14 @@ class EngineRun:
     async def _relay_chunks(self, stream: EventStream, chunks: list[Json]) -> None:
         lease, relay = self.lease, self.relay
         transcript, chain = relay.transcript, relay.chain
-        # In a prefill nothing arrives for a whole batch, so the pause cannot wait for it.
+        # While a prompt is read nothing arrives for a batch, so the pause cannot wait for it.
         lease.when_asked_to_pause(lambda: None if transcript.run_tokens else stream.close())
         while chunks:
-            was_in_prefill = not transcript.run_tokens
+            was_reading = not transcript.run_tokens
             await relay.deliver(chunks)
             if chain.verdict:
                 await self._obey(stream)
-            elif was_in_prefill or lease.is_slot_wanted:
+            elif was_reading or lease.is_slot_wanted:
                 lease.set_pausable(self._may_pause())
                 if lease.asked_to_pause and transcript.ends_with_whole_token:
                     await self._cut(stream)

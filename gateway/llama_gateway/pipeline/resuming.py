@@ -44,7 +44,7 @@ class Resumer:
         self._closed_thought: str | None = None
         """The thought as it was sent when a dead turn was made to go on."""
         self._furthest_read: int | None = None
-        """How far the prefill got before a pause; None until there has been one."""
+        """How far reading got before a pause; None until there has been one."""
         self._run_began = self._protected_until = 0.0
 
     def begin_run(self) -> None:

@@ -22,7 +22,7 @@ class Transcript:
         self.is_finished = False
         self.has_usage = False
         self.progress: Json | None = None
-        """Of the present run's prefill."""
+        """Of the present run's reading of its prompt."""
         self.run_tokens = 0
         self._is_native, self._is_text = form.is_native, form is Form.TEXT
         self._choices, self._results = choices, results
@@ -56,7 +56,7 @@ class Transcript:
 
     @property
     def timings(self) -> Json:
-        """The first run's prefill, and the decoding of all runs."""
+        """The first run's reading, and the decoding of all runs."""
         if self._totals and self._totals.count:
             return self._totals.timings
         if not self._is_resumed:

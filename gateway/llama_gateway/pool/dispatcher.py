@@ -2,7 +2,7 @@
 
 import asyncio
 
-from llama_gateway.engine.states import State
+from llama_gateway.engine.lifecycle import Lifecycle
 from llama_gateway.pool.model import Model
 from llama_gateway.pool.registry import Registry
 from llama_gateway.pool.sizing import Sizer
@@ -47,9 +47,9 @@ class Dispatcher:
         self._timer = asyncio.get_running_loop().call_later(delay, self.decide) if delay else None
 
     def engine_changed(self, model: Model) -> None:
-        if model.supervisor.state is State.STOPPED:
+        if model.supervisor.lifecycle is Lifecycle.STOPPED:
             self.scheduler.unloaded(model.scheduled)
-        elif model.supervisor.state is State.FAILED:
+        elif model.supervisor.lifecycle is Lifecycle.FAILED:
             for lease in list(model.leases):
                 lease.engine_failed()
         self.decide()

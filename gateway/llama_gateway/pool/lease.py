@@ -9,7 +9,7 @@ from typing import Self
 
 from llama_gateway.catalog.profile import Profile
 from llama_gateway.engine.instance import Instance
-from llama_gateway.engine.states import State
+from llama_gateway.engine.lifecycle import Lifecycle
 from llama_gateway.errors import SetupError, Unavailable
 from llama_gateway.pool.dispatcher import Dispatcher
 from llama_gateway.pool.model import Model
@@ -208,6 +208,6 @@ class Lease:
         waited = "has waited as long as `limits.queue_wait` or its client allows"
         if pause := self._dispatcher.pause_message:
             return Unavailable(f"{pause} The request {waited}.", code="paused")
-        state = "busy" if self.model.state is State.READY else self.model.state
-        problem = f"{self.model.name} is {state}, and the request {waited}. Try again shortly."
+        doing = "busy" if self.model.lifecycle is Lifecycle.READY else self.model.lifecycle
+        problem = f"{self.model.name} is {doing}, and the request {waited}. Try again shortly."
         return Unavailable(problem, code="queue_wait")

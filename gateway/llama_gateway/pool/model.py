@@ -8,8 +8,8 @@ from llama_gateway.cache.warm_cache import Surroundings, WarmCache
 from llama_gateway.catalog.profile import Profile
 from llama_gateway.config.model_config import ModelConfig
 from llama_gateway.config.settings import ModelSettings, Settings
+from llama_gateway.engine.lifecycle import Lifecycle
 from llama_gateway.engine.model_files import ModelFiles
-from llama_gateway.engine.states import State
 from llama_gateway.engine.supervisor import Supervisor
 from llama_gateway.errors import Unavailable
 from llama_gateway.scheduling.model import ScheduledModel
@@ -67,13 +67,13 @@ class Model:
         return self.config.keys
 
     @property
-    def state(self) -> State:
+    def lifecycle(self) -> Lifecycle:
         """The supervisor's, which begins once the files are here."""
-        if self.supervisor.state is not State.STOPPED:
-            return self.supervisor.state
+        if self.supervisor.lifecycle is not Lifecycle.STOPPED:
+            return self.supervisor.lifecycle
         if self.files.error:
-            return State.FAILED
-        return State.STARTING if self.files.is_reading and self.leases else State.STOPPED
+            return Lifecycle.FAILED
+        return Lifecycle.STARTING if self.files.is_reading and self.leases else Lifecycle.STOPPED
 
     @property
     def queued(self) -> int:

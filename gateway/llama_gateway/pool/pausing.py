@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from llama_gateway.dialects.wire import Json
 from llama_gateway.pool.pool import Pool
 from llama_gateway.pool.program_watch import ProgramWatch, Yielding
-from llama_gateway.state import read_record, write_record
+from llama_gateway.stored import read_record, write_record
 from llama_gateway.tasks import surviving
 from llama_gateway.threads import in_thread
 

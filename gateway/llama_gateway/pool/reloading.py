@@ -13,7 +13,7 @@ from llama_gateway.launch.builds.store import chosen_name, with_chosen_engine
 from llama_gateway.launch.preparation import check_flags
 from llama_gateway.launch.vetting import check_changed_models
 from llama_gateway.pool.pool import Pool
-from llama_gateway.state import file_identity
+from llama_gateway.stored import file_identity
 from llama_gateway.tasks import surviving
 from llama_gateway.telemetry.logs import configure_logging
 from llama_gateway.threads import in_thread

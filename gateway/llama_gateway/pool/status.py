@@ -15,7 +15,7 @@ from llama_gateway.catalog.progress import Progress
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.client import EngineClient
 from llama_gateway.engine.instance import Instance
-from llama_gateway.engine.states import State
+from llama_gateway.engine.lifecycle import Lifecycle
 from llama_gateway.errors import ApiError, EngineLost, Unavailable
 from llama_gateway.launch.advice import blockers, slower_engine, warnings
 from llama_gateway.pool.model import Model
@@ -50,7 +50,7 @@ class Monitor:
     def is_ready(self) -> bool:
         pool = self._pool
         main = pool.models[pool.settings.main_model]
-        if pool.is_draining or pool.pause_message or main.state is State.FAILED:
+        if pool.is_draining or pool.pause_message or main.lifecycle is Lifecycle.FAILED:
             return False
         if (worked := main.supervisor.last_start_worked) is not None:
             return worked
@@ -117,7 +117,7 @@ class Monitor:
             with suppress(EngineLost, ApiError, TimeoutError):
                 async with asyncio.timeout(_PEEK_WAIT):
                     return await look(instance.client)
-        problem = f"{model.name} is not ready; it is {model.state}."
+        problem = f"{model.name} is not ready; it is {model.lifecycle}."
         raise Unavailable(problem, code="model_not_ready")
 
     async def metrics(self) -> bytes:
@@ -130,7 +130,7 @@ class Monitor:
                 scrape = partial(self._scrape, model, instance)
                 self._scrapes[instance] = self._background.spawn(scrape, "Reading metrics")
         if self._scrapes:
-            # The engine answers between batches, so in a long prefill the last page has to do.
+            # The engine answers between batches, so while it reads the last page has to do.
             await asyncio.wait(self._scrapes.values(), timeout=_SCRAPE_WAIT)
         gauges = {name: self._gauges(name) for name in self._names()}
         sizes = Counter(dict.fromkeys(gauges, 0))
@@ -138,7 +138,7 @@ class Monitor:
             sizes[state.model] += state.size
         self._pool.metrics.show_cache(sizes)
         pages = {name: self._pages.get(instance, "") for name, instance in ready.items()}
-        return self._pool.metrics.render(gauges, list(State)) + label_and_join(pages)
+        return self._pool.metrics.render(gauges, list(Lifecycle)) + label_and_join(pages)
 
     async def _scrape(self, model: Model, instance: Instance) -> None:
         """Reads an engine's metrics, and counts as `extra` what no request accounts for."""
@@ -166,10 +166,10 @@ class Monitor:
         pool = self._pool
         return list(dict.fromkeys([*pool.settings.models, *(model.name for model in pool.models)]))
 
-    def _gauges(self, name: str) -> tuple[State, int, int]:
+    def _gauges(self, name: str) -> tuple[Lifecycle, int, int]:
         namesakes = self._pool.models.named(name)
         return (
-            self._pool.models.in_memory(name).state,
+            self._pool.models.in_memory(name).lifecycle,
             sum(model.queued for model in namesakes),
             sum(model.running for model in namesakes),
         )
@@ -206,15 +206,15 @@ class Monitor:
                 if present
                 else "a trial of an engine"
             )
-        return "its warm cache to be saved" if model.state is State.STOPPING else None
+        return "its warm cache to be saved" if model.lifecycle is Lifecycle.STOPPING else None
 
     def _model_status(self, name: str) -> Json:
         newest, metrics = self._pool.models.named(name)[0], self._pool.metrics
         supervisor = self._pool.models.in_memory(name).supervisor
         instance, plan = supervisor.instance, supervisor.plan
-        state, queued, running = self._gauges(name)
+        lifecycle, queued, running = self._gauges(name)
         return {
-            "state": state,
+            "state": lifecycle,
             "pid": instance.process.pid if instance else None,
             "restarts": supervisor.restarts,
             "argv": instance.process.argv if instance else plan.argv if plan else [],

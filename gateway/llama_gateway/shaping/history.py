@@ -10,8 +10,8 @@ from llama_gateway.catalog.template import TemplateTraits
 from llama_gateway.dialects.fields import as_objects, text_part
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
-from llama_gateway.shaping.draft import Draft
 from llama_gateway.shaping.messages import clean_message, parts_of, text_of
+from llama_gateway.shaping.working_request import WorkingRequest
 
 MOST_MESSAGES = 20_000
 NEUTRAL_USER = {"role": "user", "content": "Continue."}
@@ -19,19 +19,19 @@ NEUTRAL_ASSISTANT = {"role": "assistant", "content": "Understood."}
 _INSTRUCTIONS = ("system", "developer")
 
 
-def repair_history(draft: Draft, traits: TemplateTraits) -> None:
-    """Makes the draft's messages acceptable to the template, and finds its prefill."""
-    given = as_objects(draft.body.get("messages"), "messages")
+def repair_history(working: WorkingRequest, traits: TemplateTraits) -> None:
+    """Makes the request's messages acceptable to the template, and finds its prefill."""
+    given = as_objects(working.body.get("messages"), "messages")
     if not given:
         raise InvalidRequest("`messages` must hold at least one message.", param="messages")
     if len(given) > MOST_MESSAGES:
         problem = f"The request has {len(given):,} messages, and the limit is {MOST_MESSAGES:,}."
         raise InvalidRequest(f"{problem} Send fewer.", param="messages", code="too_many_messages")
-    repairs = draft.adjustments
+    repairs = working.adjustments
     cleaned = [clean_message(m, index, repairs) for index, m in enumerate(given)]
     history = rewrite(cleaned, traits, repairs)
-    draft.prefill = _settle_ending(history, any(map(_is_question, cleaned)), traits, repairs)
-    draft.body["messages"] = history
+    working.prefill = _settle_ending(history, any(map(_is_question, cleaned)), traits, repairs)
+    working.body["messages"] = history
 
 
 def rewrite(messages: list[Json], traits: TemplateTraits, repairs: dict[str, str]) -> list[Json]:

@@ -6,30 +6,32 @@ from dataclasses import replace
 import orjson
 
 from llama_gateway.dialects.fields import text_part
-from llama_gateway.shaping.draft import Draft
 from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.shaping.working_request import WorkingRequest
 
 _MARKER = re.compile(rb"<(__media\w*__>)")
 _NOTICE = text_part("[An image or a recording was here, which this model cannot take]")
 
 
-def replace_past_media(draft: Draft) -> None:
+def replace_past_media(working: WorkingRequest) -> None:
     """Replaces earlier images by a notice, for a model with no projector.
 
     Only what the user has just sent is left, to be refused.
     """
-    messages, is_newest = draft.body["messages"], True
+    messages, is_newest = working.body["messages"], True
     for index in reversed(range(len(messages))):
         message = messages[index]
         is_newest = is_newest and (
-            message["role"] in ("user", "system") or message is draft.prefill
+            message["role"] in ("user", "system") or message is working.prefill
         )
         if type(parts := message["content"]) is not list or is_newest:
             continue
         if any(part["type"] != "text" for part in parts):
             content = [part if part["type"] == "text" else _NOTICE for part in parts]
             messages[index] = message | {"content": content}
-            draft.adjustments["image-omitted"] = "The model has no projector, so it gets a notice."
+            working.adjustments["image-omitted"] = (
+                "The model has no projector, so it gets a notice."
+            )
 
 
 def defuse_marker(shaped: Shaped) -> Shaped:

@@ -5,19 +5,19 @@ import re
 from llama_gateway.catalog.template import TemplateTraits, opening_tag
 from llama_gateway.dialects.fields import as_text
 from llama_gateway.errors import InvalidRequest
-from llama_gateway.shaping.draft import Draft
+from llama_gateway.shaping.working_request import WorkingRequest
 
 _STARCODER = re.compile(r"<(fim_prefix|fim_suffix|fim_middle|file_sep|repo_name)>")
 _FIM_END = re.compile(r"fim[_-]middle\|?>\s*$")
 _FIM = ("fim_prefix", "fim_suffix", "fim_middle")
 
 
-def translate_fim(draft: Draft, markers: frozenset[str]) -> None:
+def translate_fim(working: WorkingRequest, markers: frozenset[str]) -> None:
     """Turns StarCoder's fill-in-the-middle markers, or `suffix`, into the model's own.
 
     Continue sends StarCoder's markers to any model whose name it does not know.
     """
-    body, prompt = draft.body, draft.body.get("prompt")
+    body, prompt = working.body, working.body.get("prompt")
     own = {marker.strip("<|>").replace("-", "_"): marker for marker in markers}
     has_fim = all(name in own for name in _FIM)
     if suffix := as_text(body.pop("suffix", None), "suffix", ""):
@@ -25,7 +25,9 @@ def translate_fim(draft: Draft, markers: frozenset[str]) -> None:
             problem = "`suffix` needs a text prompt, and a model with fill-in-the-middle tokens."
             raise InvalidRequest(problem, param="suffix")
         body["prompt"] = own[_FIM[0]] + prompt + own[_FIM[1]] + suffix + own[_FIM[2]]
-        draft.adjustments["fim-suffix"] = "The engine ignores `suffix`, so it went into the prompt."
+        working.adjustments["fim-suffix"] = (
+            "The engine ignores `suffix`, so it went into the prompt."
+        )
         return
     if not has_fim or not isinstance(prompt, str) or own[_FIM[0]] in prompt:
         return
@@ -36,16 +38,16 @@ def translate_fim(draft: Draft, markers: frozenset[str]) -> None:
         return _STARCODER.sub(lambda match: own.get(match[1], match[0]), text)
 
     body["prompt"] = translated(prompt)
-    body["stop"] = list(map(translated, _stops(draft)))
-    draft.adjustments["fim-markers"] = "StarCoder's markers became the model's own."
+    body["stop"] = list(map(translated, _stops(working)))
+    working.adjustments["fim-markers"] = "StarCoder's markers became the model's own."
 
 
-def keep_reasoning_out(draft: Draft, traits: TemplateTraits) -> None:
+def keep_reasoning_out(working: WorkingRequest, traits: TemplateTraits) -> None:
     """Keeps the model from reasoning into the text of a raw prompt.
 
     An edit prompt opens the assistant's turn with no thought in it, which invites one.
     """
-    prompt, closed = draft.body.get("prompt"), traits.closed_thought
+    prompt, closed = working.body.get("prompt"), traits.closed_thought
     if not isinstance(prompt, str) or not closed.strip():
         return
     opener, think_tag = traits.assistant_opener, opening_tag(closed)
@@ -53,16 +55,18 @@ def keep_reasoning_out(draft: Draft, traits: TemplateTraits) -> None:
     is_last_turn = found and opener.split()[0].partition(">")[0] not in answer
     is_edit = is_last_turn and not answer.lstrip().startswith(think_tag)
     if is_edit:
-        draft.body["prompt"] = before + opener + closed + answer
-        draft.adjustments["thought-closed"] = "An empty thought keeps reasoning out of the text."
+        working.body["prompt"] = before + opener + closed + answer
+        working.adjustments["thought-closed"] = "An empty thought keeps reasoning out of the text."
     # Code that holds the tag must be copied as it is.
     if (is_edit or _FIM_END.search(prompt[-32:])) and think_tag not in prompt:
-        draft.body["stop"] = [*_stops(draft), think_tag]
-        draft.adjustments["thought-stops"] = "The text ends where the model would start to reason."
+        working.body["stop"] = [*_stops(working), think_tag]
+        working.adjustments["thought-stops"] = (
+            "The text ends where the model would start to reason."
+        )
 
 
-def _stops(draft: Draft) -> list[str]:
-    given = draft.body.get("stop")
+def _stops(working: WorkingRequest) -> list[str]:
+    given = working.body.get("stop")
     return [
         stop for stop in (given if isinstance(given, list) else [given]) if isinstance(stop, str)
     ]

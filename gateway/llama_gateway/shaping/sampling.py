@@ -8,25 +8,30 @@ from llama_gateway.config.flags import Flag, find
 from llama_gateway.config.settings import BUILT_IN_MODES, SAMPLING_KEYS, Mode, ModelSettings
 from llama_gateway.dialects.fields import as_object, wrong
 from llama_gateway.dialects.wire import Json
-from llama_gateway.shaping.draft import Draft
 from llama_gateway.shaping.names import Target
 from llama_gateway.shaping.thinking import as_switch, client_effort, client_switches
+from llama_gateway.shaping.working_request import WorkingRequest
 
 _NO_MODE = Mode()
 _FLAG_NAMES = {"temperature": "--temp"}
 
 
 def apply_sampling(
-    draft: Draft, target: Target, model: ModelSettings, family: Family, *, penalties: bool
+    working: WorkingRequest,
+    target: Target,
+    model: ModelSettings,
+    family: Family,
+    *,
+    penalties: bool,
 ) -> None:
     """Fills in each sampling value, from the strongest source that gives it."""
-    body = draft.body
+    body = working.body
     if (penalty := body.pop("repetition_penalty", None)) is not None and body.get(
         "repeat_penalty"
     ) is None:
         body["repeat_penalty"] = penalty
-        draft.adjustments["repetition-penalty"] = "The engine calls it repeat_penalty."
-    recommended = _family_mode(draft, family).sampling()
+        working.adjustments["repetition-penalty"] = "The engine calls it repeat_penalty."
+    recommended = _family_mode(working, family).sampling()
     if not penalties:  # An edit must copy text exactly.
         recommended = {key: value for key, value in recommended.items() if "penalty" not in key}
     asked = {key: value for key in SAMPLING_KEYS if (value := body.pop(key, None)) is not None}
@@ -36,52 +41,56 @@ def apply_sampling(
     weakest_first = {
         f"family {family.name}": recommended,
         "args": {} if target.mode else _flag_values(model.args),
-        f"mode {draft.mode}": model.modes.get(draft.mode, _NO_MODE).sampling(),
+        f"mode {working.mode}": model.modes.get(working.mode, _NO_MODE).sampling(),
         "alias": target.alias.sampling(),
         "request": asked,
     }
     for source, values in weakest_first.items():
         body.update(values)
-        draft.sources.update(dict.fromkeys(values, source))
+        working.sources.update(dict.fromkeys(values, source))
 
 
-def spell_out_spans(draft: Draft, context: int) -> None:
+def spell_out_spans(working: WorkingRequest, context: int) -> None:
     """Replaces a penalty's span of -1 by the context's length.
 
     Newer builds refuse -1 for the whole context, and all take its length.
     """
     for key in ("repeat_last_n", "dry_penalty_last_n"):
-        if draft.body.get(key) == -1:
-            draft.body[key] = context
-            draft.adjustments["penalty-span"] = "A span of -1 became the context's length."
+        if working.body.get(key) == -1:
+            working.body[key] = context
+            working.adjustments["penalty-span"] = "A span of -1 became the context's length."
 
 
 def apply_template_kwargs(
-    draft: Draft, target: Target, model: ModelSettings, family: Family, efforts: frozenset[str]
+    working: WorkingRequest,
+    target: Target,
+    model: ModelSettings,
+    family: Family,
+    efforts: frozenset[str],
 ) -> None:
     """Sets the template's options. `efforts` are the levels that the template takes."""
-    body = draft.body
+    body = working.body
     asked = as_object(body.get("chat_template_kwargs"), "chat_template_kwargs")
-    effort = client_effort(body) if draft.thinking else None
+    effort = client_effort(body) if working.thinking else None
     kwargs = {
         **({"preserve_thinking": True} if _has_tools_and_no_opinion(body, model) else {}),
-        **({"tools": draft.shown_tools} if draft.shown_tools else {}),
-        **_family_mode(draft, family).chat_template_kwargs,
+        **({"tools": working.shown_tools} if working.shown_tools else {}),
+        **_family_mode(working, family).chat_template_kwargs,
         **model.chat_template_kwargs,
         **({"reasoning_effort": effort} if effort in {*family.efforts, *efforts} else {}),
-        **model.modes.get(draft.mode, _NO_MODE).chat_template_kwargs,
+        **model.modes.get(working.mode, _NO_MODE).chat_template_kwargs,
         **target.alias.chat_template_kwargs,
         **{key: value for key, value in asked.items() if value is not None},
-        "enable_thinking": draft.thinking,
+        "enable_thinking": working.thinking,
     }
     if (preserve := as_switch(kwargs.get("preserve_thinking"))) is not None:
         kwargs["preserve_thinking"] = preserve  # The template takes the word "true" for off.
     body["chat_template_kwargs"] = kwargs
     for field, switch in list(client_switches(body)):
-        if switch != draft.thinking:  # Later builds would obey it.
+        if switch != working.thinking:  # Later builds would obey it.
             body.pop(field, None)
-            draft.adjustments["thinking-overruled"] = (
-                f"`{field}` gave way to {draft.sources['thinking']}."
+            working.adjustments["thinking-overruled"] = (
+                f"`{field}` gave way to {working.sources['thinking']}."
             )
 
 
@@ -93,9 +102,9 @@ def _has_tools_and_no_opinion(body: Json, model: ModelSettings) -> bool:
     return "tools" in body and not find(model.args, "--no-reasoning-preserve")
 
 
-def _family_mode(draft: Draft, family: Family) -> Mode:
-    plain = "thinking" if draft.thinking else "instruct"
-    return family.modes.get(draft.mode if draft.mode in BUILT_IN_MODES else plain, _NO_MODE)
+def _family_mode(working: WorkingRequest, family: Family) -> Mode:
+    plain = "thinking" if working.thinking else "instruct"
+    return family.modes.get(working.mode if working.mode in BUILT_IN_MODES else plain, _NO_MODE)
 
 
 @lru_cache(maxsize=64)

@@ -9,7 +9,6 @@ from llama_gateway.config.settings import ModelSettings
 from llama_gateway.dialects.base import Dialect, Form
 from llama_gateway.dialects.fields import wrong
 from llama_gateway.dialects.wire import Json
-from llama_gateway.shaping.draft import Draft
 from llama_gateway.shaping.history import repair_history
 from llama_gateway.shaping.limits import (
     apply_budget,
@@ -32,6 +31,7 @@ from llama_gateway.shaping.tools import (
     repair_response_format,
     repair_tools,
 )
+from llama_gateway.shaping.working_request import WorkingRequest
 
 
 def shape(
@@ -48,70 +48,76 @@ def shape(
         raise wrong("stream", "true or false")
     if body.get("top_logprobs") == 0 and not body.get("logprobs"):
         del body["top_logprobs"]  # It asks for nothing, and the engine would refuse it.
-    draft = Draft(body)
+    working = WorkingRequest(body)
     own_limit = take_limit(body)
-    apply_limit(draft, own_limit, target.alias, model, context)
-    count_results(draft, model.slots)
+    apply_limit(working, own_limit, target.alias, model, context)
+    count_results(working, model.slots)
     if dialect.form is Form.CHAT:
-        _shape_chat(draft, target, model, profile, own_limit)
-        take_stops(draft, must_name=dialect.names_stop)
+        _shape_chat(working, target, model, profile, own_limit)
+        take_stops(working, must_name=dialect.names_stop)
     else:
-        _shape_prompt(draft, dialect, target, profile)
-    apply_sampling(draft, target, model, profile.family, penalties=dialect.form is Form.CHAT)
-    spell_out_spans(draft, context)
-    shaped = _freeze(draft, dialect.form)
+        _shape_prompt(working, dialect, target, profile)
+    apply_sampling(working, target, model, profile.family, penalties=dialect.form is Form.CHAT)
+    spell_out_spans(working, context)
+    shaped = _freeze(working, dialect.form)
     return defuse_marker(shaped) if profile.projector and dialect.form is Form.CHAT else shaped
 
 
-def _freeze(draft: Draft, form: Form) -> Shaped:
-    prompt = draft.body.pop(PROMPT_FIELDS[form])
+def _freeze(working: WorkingRequest, form: Form) -> Shaped:
+    prompt = working.body.pop(PROMPT_FIELDS[form])
     return Shaped(
         form=form,
         prompt=orjson.dumps(prompt),
-        options=MappingProxyType(draft.body),
-        mode=draft.mode,
-        thinking=draft.thinking,
-        limit=draft.limit,
-        has_own_budget=draft.has_own_budget,
+        options=MappingProxyType(working.body),
+        mode=working.mode,
+        thinking=working.thinking,
+        limit=working.limit,
+        has_own_budget=working.has_own_budget,
         has_images=form is Form.CHAT and any(media_parts(prompt)),
-        prefill=MappingProxyType(draft.prefill) if draft.prefill else None,
-        choices=draft.choices,
-        prompts=draft.prompts,
-        stops=draft.stops,
-        answer_format=draft.answer_format,
-        adjustments=MappingProxyType(draft.adjustments),
-        sources=MappingProxyType(draft.sources),
+        prefill=MappingProxyType(working.prefill) if working.prefill else None,
+        choices=working.choices,
+        prompts=working.prompts,
+        stops=working.stops,
+        answer_format=working.answer_format,
+        adjustments=MappingProxyType(working.adjustments),
+        sources=MappingProxyType(working.sources),
     )
 
 
 def _shape_chat(
-    draft: Draft, target: Target, model: ModelSettings, profile: Profile, own_limit: int | None
+    working: WorkingRequest,
+    target: Target,
+    model: ModelSettings,
+    profile: Profile,
+    own_limit: int | None,
 ) -> None:
     markers = profile.header.code_markers if profile.header else frozenset()
-    repair_tools(draft, has_call_token=CALL_TAG in markers)
-    describe_references(draft)
-    repair_history(draft, profile.traits)
+    repair_tools(working, has_call_token=CALL_TAG in markers)
+    describe_references(working)
+    repair_history(working, profile.traits)
     if not profile.projector:
-        replace_past_media(draft)
-    repair_response_format(draft)
-    keep_format_for_the_answer(draft)
-    decision = choose_mode(draft.body, target, model, own_limit)
-    draft.mode, draft.thinking, draft.sources["thinking"] = decision
-    apply_template_kwargs(draft, target, model, profile.family, profile.traits.efforts)
-    prefill = draft.prefill
-    if draft.thinking and prefill and prefill["content"] and not prefill.get("reasoning_content"):
+        replace_past_media(working)
+    repair_response_format(working)
+    keep_format_for_the_answer(working)
+    decision = choose_mode(working.body, target, model, own_limit)
+    working.mode, working.thinking, working.sources["thinking"] = decision
+    apply_template_kwargs(working, target, model, profile.family, profile.traits.efforts)
+    prefill = working.prefill
+    if working.thinking and prefill and prefill["content"] and not prefill.get("reasoning_content"):
         # The prompt is the same either way, but older builds refuse a prefill with thinking on.
-        draft.body["chat_template_kwargs"]["enable_thinking"] = draft.thinking = False
-        draft.adjustments["prefill-skips-thinking"] = "The answer has begun already."
-    apply_budget(draft, model)
+        working.body["chat_template_kwargs"]["enable_thinking"] = working.thinking = False
+        working.adjustments["prefill-skips-thinking"] = "The answer has begun already."
+    apply_budget(working, model)
 
 
-def _shape_prompt(draft: Draft, dialect: Dialect, target: Target, profile: Profile) -> None:
-    prompt = draft.body.get(dialect.prompt_field)
+def _shape_prompt(
+    working: WorkingRequest, dialect: Dialect, target: Target, profile: Profile
+) -> None:
+    prompt = working.body.get(dialect.prompt_field)
     if not isinstance(prompt, str | list | dict) or (
         not prompt and dialect.prompt_field == "prompt"
     ):
         raise wrong(dialect.prompt_field, "a string, or an array of tokens, and not empty")
-    draft.mode = target.mode or "instruct"
-    translate_fim(draft, profile.header.code_markers if profile.header else frozenset())
-    keep_reasoning_out(draft, profile.traits)
+    working.mode = target.mode or "instruct"
+    translate_fim(working, profile.header.code_markers if profile.header else frozenset())
+    keep_reasoning_out(working, profile.traits)

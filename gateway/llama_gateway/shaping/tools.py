@@ -14,9 +14,9 @@ from llama_gateway.dialects.fields import (
 )
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
-from llama_gateway.shaping.draft import Draft
 from llama_gateway.shaping.schemas import Expansion, outline, relax
 from llama_gateway.shaping.shaped import Shaped
+from llama_gateway.shaping.working_request import WorkingRequest
 
 MOST_TOOLS = 4096
 CALL_TAG = "<tool_call>"
@@ -24,9 +24,9 @@ _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "re
 _CHOICES = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
 
 
-def repair_tools(draft: Draft, *, has_call_token: bool) -> None:
-    """Puts the draft's tools, and the choice among them, into forms that the engine enforces."""
-    body, repairs = draft.body, draft.adjustments
+def repair_tools(working: WorkingRequest, *, has_call_token: bool) -> None:
+    """Puts the request's tools, and the choice among them, into forms that the engine enforces."""
+    body, repairs = working.body, working.adjustments
     given = as_objects(body.pop("tools", None), "tools")
     choice = body.pop("tool_choice", None)
     if (functions := as_objects(body.pop("functions", None), "functions")) and not given:
@@ -39,9 +39,9 @@ def repair_tools(draft: Draft, *, has_call_token: bool) -> None:
     expansion = Expansion()
     repaired = (_tool(entry, f"tools[{n}]", repairs, expansion) for n, entry in enumerate(given))
     tools = list(filter(None, repaired))
-    _defer(draft, given, tools)
+    _defer(working, given, tools)
     if isinstance(choice, dict):
-        draft.shown_tools = None
+        working.shown_tools = None
         tools, choice = _chosen(tools, choice)
         repairs["tool-choice"] = "The engine ignores a named tool, so only that tool is offered."
     elif choice is not None and as_text(choice, "tool_choice") not in _CHOICES:
@@ -62,7 +62,7 @@ def forbid_calls(tools: list[Json], profile: Profile) -> Json:
     return {"tools": tools, "tool_choice": "none", **banned}
 
 
-def _defer(draft: Draft, given: list[Json], tools: list[Json]) -> None:
+def _defer(working: WorkingRequest, given: list[Json], tools: list[Json]) -> None:
     """Hides the deferred tools from the template.
 
     A tool that joins later is described where it joins, so the prompt before that stays.
@@ -72,9 +72,9 @@ def _defer(draft: Draft, given: list[Json], tools: list[Json]) -> None:
     is_unreachable = any(str(tool.get("type")).startswith("tool_search") for tool in given)
     shown = [tool for tool in tools if tool["function"]["name"] not in deferred]
     if deferred and shown and not is_unreachable:
-        draft.shown_tools = as_template_sees(shown)
-        draft.adjustments["tool-deferred"] = "A tool is described where it was loaded."
-    draft.definitions = {tool["function"]["name"]: tool for tool in tools}
+        working.shown_tools = as_template_sees(shown)
+        working.adjustments["tool-deferred"] = "A tool is described where it was loaded."
+    working.definitions = {tool["function"]["name"]: tool for tool in tools}
 
 
 def _is_deferred(tool: Json) -> bool:
@@ -86,18 +86,18 @@ def _source(tool: Json) -> Json:
     return source if isinstance(source, dict) else {}
 
 
-def describe_references(draft: Draft) -> None:
+def describe_references(working: WorkingRequest) -> None:
     """Replaces each reference to a tool by that tool's definition."""
 
     def described(part: object) -> object:
         if not isinstance(part, dict) or part.get("type") != "tool_reference":
             return part
         name = str(part.get("tool_name") or part.get("name"))
-        definition = orjson.dumps(draft.definitions.get(name, name)).decode()
+        definition = orjson.dumps(working.definitions.get(name, name)).decode()
         return text_part(f"This function can now be called, like the others:\n{definition}")
 
-    if draft.definitions and isinstance(messages := draft.body.get("messages"), list):
-        draft.body["messages"] = [
+    if working.definitions and isinstance(messages := working.body.get("messages"), list):
+        working.body["messages"] = [
             m | {"content": list(map(described, m["content"]))}
             if type(m) is dict and type(m.get("content")) is list
             else m
@@ -105,12 +105,12 @@ def describe_references(draft: Draft) -> None:
         ]
 
 
-def keep_format_for_the_answer(draft: Draft) -> None:
+def keep_format_for_the_answer(working: WorkingRequest) -> None:
     """Sets a response format aside while the model may call a tool.
 
     Given both, the engine enforces the format alone, so no call could be made.
     """
-    body = draft.body
+    body = working.body
     has_format = (
         as_object(body.get("response_format"), "response_format").get("type", "text") != "text"
     )
@@ -119,10 +119,12 @@ def keep_format_for_the_answer(draft: Draft) -> None:
         and body.get("tool_choice") != "none"
         and (has_format or "json_schema" in body)
     ):
-        draft.answer_format = {
+        working.answer_format = {
             k: body.pop(k) for k in ("response_format", "json_schema") if k in body
         }
-        draft.adjustments["format-for-answer"] = "The format binds an answer, and not a tool call."
+        working.adjustments["format-for-answer"] = (
+            "The format binds an answer, and not a tool call."
+        )
 
 
 def _tool(tool: Json, param: str, repairs: dict[str, str], expansion: Expansion) -> Json | None:
@@ -166,13 +168,13 @@ def outline_tools(shaped: Shaped) -> Shaped | None:
     )
 
 
-def repair_response_format(draft: Draft) -> None:
+def repair_response_format(working: WorkingRequest) -> None:
     """Respells a response format that the engine would not enforce as it is."""
-    form = as_object(draft.body.get("response_format"), "response_format")
+    form = as_object(working.body.get("response_format"), "response_format")
     if form.get("type") == "json_object" and not form.get("schema"):
-        draft.body["response_format"] = form | {"schema": {"type": "object"}}
+        working.body["response_format"] = form | {"schema": {"type": "object"}}
     elif form.get("type") == "json_schema" and "schema" in form and not form.get("json_schema"):
-        draft.body["response_format"] = {"type": "json_schema", "json_schema": form}
+        working.body["response_format"] = {"type": "json_schema", "json_schema": form}
     else:
         return
-    draft.adjustments["json-enforced"] = "The engine would not have enforced the format as given."
+    working.adjustments["json-enforced"] = "The engine would not have enforced the format as given."

@@ -10,7 +10,7 @@ from pathlib import Path
 import orjson
 
 from llama_gateway.dialects.wire import Json
-from llama_gateway.state import once_released
+from llama_gateway.stored import once_released
 from llama_gateway.telemetry.journal_repair import readable_rows
 from llama_gateway.telemetry.records import CLIENT_LEFT
 

@@ -155,7 +155,7 @@ class RequestRecord:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """The first token comes with the prefill, so a speed takes two."""
+        """The first token comes as the prompt is read, so a speed takes two."""
         generated, spent = self.timings.get("predicted_n", 0), self.timings.get("predicted_ms")
         return 1000 * (generated - 1) / spent if generated > 1 and spent else None
 

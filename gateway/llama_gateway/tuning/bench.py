@@ -67,7 +67,7 @@ class Bench:
         predicted = usage.get("completion_tokens") or timings.get("predicted_n") or len(arrivals)
         prompt_tokens = usage.get("prompt_tokens", 0)
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        # The server's own clock is better where it offers one. The first token is the prefill's.
+        # The server's own clock is better where it offers one. Reading gives the first token.
         decoding = timings.get("predicted_ms", 0) / 1000 or arrivals[-1] - arrivals[0]
         speed = (predicted - 1) / decoding if decoding else 0
         return Run(

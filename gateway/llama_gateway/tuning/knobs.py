@@ -81,7 +81,7 @@ def _expert_knobs(plan: Plan) -> Candidate:
 
 
 def directions(
-    knob: str, best: Candidate, prefill_tokens: int, cache_room: int
+    knob: str, best: Candidate, prompt_tokens: int, cache_room: int
 ) -> tuple[list[Any], ...]:
     """Series of values to try, each leading away from the present one."""
     drafts = best["mtp"] != "off"
@@ -93,13 +93,13 @@ def directions(
     if knob in words:
         return tuple([word] for word in words[knob] if word != best[knob])
     now = 0 if best[knob] == "off" else best[knob]
-    values = sorted(set(_numbers(knob, now, best, prefill_tokens, cache_room)))
+    values = sorted(set(_numbers(knob, now, best, prompt_tokens, cache_room)))
     lower, higher = [v for v in reversed(values) if v < now], [v for v in values if v > now]
     # Off comes first, since it may win even where a shorter draft loses.
     return (["off", *lower] if knob == "mtp" and drafts else lower), higher
 
 
-def _numbers(knob: str, now: Any, best: Candidate, prefill_tokens: int, room: int) -> list[Any]:
+def _numbers(knob: str, now: Any, best: Candidate, prompt_tokens: int, room: int) -> list[Any]:
     match knob:
         case "mtp" if "draft_threshold" in best:
             return [1, 2, 3, 4, 6]
@@ -115,7 +115,7 @@ def _numbers(knob: str, now: Any, best: Candidate, prefill_tokens: int, room: in
         case "cpu_share" if best.get("expert_cache"):
             return [0.0, 0.5, 0.8, 0.95]
         case "ubatch":
-            return [size for size in (128, 256, 512, 1024, 2048) if size <= prefill_tokens]
+            return [size for size in (128, 256, 512, 1024, 2048) if size <= prompt_tokens]
         case "threads":
             cores = _cores()
             return [max(cores // 2, 1), max(cores * 3 // 4, 1), cores, psutil.cpu_count() or cores]

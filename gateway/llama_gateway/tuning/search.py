@@ -50,13 +50,13 @@ class Search:
     """
 
     def __init__(
-        self, start: Candidate, measure: Measure, prefill_tokens: int, cache_room: int = 0
+        self, start: Candidate, measure: Measure, prompt_tokens: int, cache_room: int = 0
     ) -> None:
         self.start = self.best = start
         self.trials: list[Trial] = []
         self.gain: float | None = None
         self.verdict = "Stopped before a gain could be confirmed, so the starting point stands."
-        self._measure, self._bounds = measure, (prefill_tokens, cache_room)
+        self._measure, self._bounds = measure, (prompt_tokens, cache_room)
 
     async def run(self, deadline: float) -> None:
         began = time.monotonic()

@@ -47,7 +47,7 @@ class Tuner:
         self._facts = probe_facts(settings, model, profile)
         self._folder = settings.folder
         self._learned = self._facts.remembered()
-        self._prefill_tokens = 2048 if self._facts.hardware.devices else 512
+        self._prompt_tokens = 2048 if self._facts.hardware.devices else 512
 
     async def run(self, budget: float) -> None:
         deadline = time.monotonic() + budget
@@ -61,7 +61,7 @@ class Tuner:
                 self.configured = knobs.starting_point(self._facts.plan(Learned()), can_draft)
                 start = knobs.starting_point(plan, can_draft)
                 self.search = Search(
-                    start, self._measure, self._prefill_tokens, plan.expert_cache_room
+                    start, self._measure, self._prompt_tokens, plan.expert_cache_room
                 )
                 await self.search.run(deadline)
 
@@ -112,7 +112,7 @@ class Tuner:
             if best_so_far and trial.speeds[0] < _FAR_BEHIND * best_so_far.speeds[0]:
                 trial.outcome = "dropped"
                 return
-        length = min(self._prefill_tokens, instance.context // 2)
+        length = min(self._prompt_tokens, instance.context // 2)
         tokens = (await instance.client.tokenize(filler(length // 8 + 1)))[:length]
         request = {"prompt": tokens, "n_predict": 2, **fixed}
         reply = await instance.client.complete(Form.NATIVE, request)

@@ -14,7 +14,7 @@ from llama_gateway.config.flags import Flag, find, flatten, number_of, parse_com
 from llama_gateway.config.imports.imported import Imported
 from llama_gateway.config.keyed_flags import thinking_switch
 from llama_gateway.config.settings import SAMPLING_KEYS, Alias
-from llama_gateway.state import fingerprint
+from llama_gateway.stored import fingerprint
 
 _SAMPLING_FLAGS = {f"--{key.replace('_', '-')}": key for key in SAMPLING_KEYS} | {
     "--temp": "temperature",

@@ -16,7 +16,7 @@ from llama_gateway.config.flags import number_of
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest
 from llama_gateway.launch.plan import Plan
-from llama_gateway.state import fingerprint
+from llama_gateway.stored import fingerprint
 
 BYPASS = {"cache_prompt": False}
 ADJUSTMENT = {"cache-bypassed": "This build mishandles an exact match with its cache."}
@@ -82,7 +82,7 @@ class ExactMatches:
     ) -> Iterator[None]:
         """Notes what a run leaves in its slot.
 
-        `outcome` gives the tokens that the run made, and its prefill's progress.
+        `outcome` gives the tokens that the run made, and how far it read its prompt.
         """
         touched_cache = True
         try:

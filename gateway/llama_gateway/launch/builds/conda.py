@@ -17,7 +17,7 @@ from llama_gateway.launch.builds.store import (
     builds_folder,
     find_build,
 )
-from llama_gateway.state import cache_dir
+from llama_gateway.stored import cache_dir
 
 # Packages unpack to about this many times their size, and are cached beside the result.
 _UNPACKED = 6

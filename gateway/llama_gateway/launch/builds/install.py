@@ -21,7 +21,7 @@ from llama_gateway.launch.builds.setbacks import Setback
 from llama_gateway.launch.builds.store import Build
 from llama_gateway.launch.hardware import read_hardware
 from llama_gateway.launch.learned import launch_settings
-from llama_gateway.state import fingerprint, once_released
+from llama_gateway.stored import fingerprint, once_released
 
 log = logging.getLogger(__name__)
 

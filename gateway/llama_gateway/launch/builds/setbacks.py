@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from llama_gateway.launch.builds import store
 from llama_gateway.launch.builds.choice import Machine, this_machine
-from llama_gateway.state import fingerprint, read_record, write_record
+from llama_gateway.stored import fingerprint, read_record, write_record
 
 _MOST_KEPT = 20
 

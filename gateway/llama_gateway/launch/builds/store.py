@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from llama_gateway.config.settings import Settings
 from llama_gateway.errors import SetupError
-from llama_gateway.state import cache_dir, read_record, write_atomically
+from llama_gateway.stored import cache_dir, read_record, write_atomically
 
 COMPLETE = ".complete"
 _GPU_BACKENDS = ("cuda", "vulkan", "rocm", "sycl")

@@ -13,28 +13,28 @@ import orjson
 from llama_gateway.catalog.template import TemplateTraits
 from llama_gateway.conversations.memory import Reply, reply_key
 from llama_gateway.dialects.wire import Json
-from llama_gateway.pipeline.rewriters.draft import PromptDraft
+from llama_gateway.pipeline.rewriters.working_prompt import WorkingPrompt
 
 _MEMBER = re.compile(r'[\s,]*("(?:[^"\\]|\\.)*")\s*:\s*')
 _DECODER = json.JSONDecoder()
 
 
 def restore_replies(
-    draft: PromptDraft, marks: Sequence[int], traits: TemplateTraits
+    working: WorkingPrompt, marks: Sequence[int], traits: TemplateTraits
 ) -> dict[str, Reply]:
-    """Puts the remembered turns into the draft. Returns those that are still needed."""
+    """Puts the remembered turns into the prompt. Returns those that are still needed."""
     needed = {}
-    for key, reply in draft.memory.replies.items():
+    for key, reply in working.memory.replies.items():
         index = int(key.partition(":")[0])
-        if index > draft.shared:
+        if index > working.shared:
             continue
         if index >= len(marks):  # A retry, whose client may still come back with this reply.
             needed[key] = reply
         elif key == reply_key(index, marks[index]):
-            message = _as_written(draft.messages[index], reply, traits)
-            if message != draft.messages[index]:
-                draft.messages[index], needed[key] = message, reply
-                draft.adjustments["reply-restored"] = "The model has its turns as it wrote them."
+            message = _as_written(working.messages[index], reply, traits)
+            if message != working.messages[index]:
+                working.messages[index], needed[key] = message, reply
+                working.adjustments["reply-restored"] = "The model has its turns as it wrote them."
     return needed
 
 

@@ -17,11 +17,11 @@ from llama_gateway.conversations.memory import (
 from llama_gateway.dialects.base import Form
 from llama_gateway.dialects.wire import Json
 from llama_gateway.pipeline.rewriters.compaction import unquote_history
-from llama_gateway.pipeline.rewriters.draft import PromptDraft
 from llama_gateway.pipeline.rewriters.origin import Origin
 from llama_gateway.pipeline.rewriters.own_replies import restore_replies
 from llama_gateway.pipeline.rewriters.steady_prompt import keep_steady, with_notes
 from llama_gateway.pipeline.rewriters.tool_order import keep_tool_order, tools_mark
+from llama_gateway.pipeline.rewriters.working_prompt import WorkingPrompt
 from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.shaping.side_requests import Side
 from llama_gateway.shaping.tools import forbid_calls
@@ -58,20 +58,20 @@ class Rewriting:
             origin.owner, origin.model.name, self._tools, given.prompt
         ):
             return
-        draft, self._memory = self._begin()
-        if not (found := self._closest(draft)) or not (
+        working, self._memory = self._begin()
+        if not (found := self._closest(working)) or not (
             old := await self._memories.load(found.name)
         ):
             return
-        draft.memory, draft.shared, new = old, found.shared, self._memory
+        working.memory, working.shared, new = old, found.shared, self._memory
         if origin.keys.remember_replies:
-            new.replies = restore_replies(draft, new.marks, origin.profile.traits)
+            new.replies = restore_replies(working, new.marks, origin.profile.traits)
         if origin.keys.steady_prompt:
-            keep_tool_order(draft)
-            draft = self._steadied(draft, found)
-        self.request = self._request_of(draft)
-        new.system, new.tools, new.notes = draft.system, draft.tools, draft.notes
-        new.reminded = _reminded(draft)
+            keep_tool_order(working)
+            working = self._steadied(working, found)
+        self.request = self._request_of(working)
+        new.system, new.tools, new.notes = working.system, working.tools, working.notes
+        new.reminded = _reminded(working)
 
     def go_back(self) -> Shaped | None:
         """Gives up the rewriting, and returns the client's request if that is another."""
@@ -95,8 +95,8 @@ class Rewriting:
         ):
             return
         if not (memory := self._memory):
-            draft, memory = self._begin()
-            self._closest(draft, memory)
+            working, memory = self._begin()
+            self._closest(working, memory)
         memory.reply_mark = mark_of(reply) if reply else None
         if reply and has_more:
             arguments = [call["function"]["arguments"] for call in reply["tool_calls"]]
@@ -112,71 +112,82 @@ class Rewriting:
         await (other := Rewriting(self._memories, self._origin, shaped)).rewrite()
         return other.request
 
-    def _begin(self) -> tuple[PromptDraft, Memory]:
+    def _begin(self) -> tuple[WorkingPrompt, Memory]:
         """Returns the client's request in parts, and the memory of it as it is."""
         origin = self._origin
         memory = Memory(owner=origin.owner, model=origin.model.name, session=origin.session)
-        draft = PromptDraft.of(self.as_given, memory)
-        memory.marks = list(map(mark_of, draft.messages))
-        memory.system, memory.tools, memory.reminded = draft.system, draft.tools, _reminded(draft)
-        memory.system_mark = checksum_of(text_in(draft.system["content"])) if draft.system else 0
-        memory.tools_mark = tools_mark(draft.tools)
-        return draft, memory
+        working = WorkingPrompt.of(self.as_given, memory)
+        memory.marks = list(map(mark_of, working.messages))
+        memory.system, memory.tools, memory.reminded = (
+            working.system,
+            working.tools,
+            _reminded(working),
+        )
+        memory.system_mark = (
+            checksum_of(text_in(working.system["content"])) if working.system else 0
+        )
+        memory.tools_mark = tools_mark(working.tools)
+        return working, memory
 
-    def _closest(self, draft: PromptDraft, new: Memory | None = None) -> Found | None:
+    def _closest(self, working: WorkingPrompt, new: Memory | None = None) -> Found | None:
         """Finds the conversation to take text from, and notes whether this request continues it."""
-        new = new or draft.memory
+        new = new or working.memory
         if not (relatives := self._memories.relatives(new)):
             return None
         found, side = relatives[0], self._origin.side
         is_own_kind = found.outline.system_mark == new.system_mark
-        if side and draft.system:
+        if side and working.system:
             # As the next of its own kind it is cheaper, unless much has been said since.
             own_kind = [one for one in relatives if one.outline.system_mark == new.system_mark]
             found, is_own_kind = (own_kind or relatives)[0], bool(own_kind)
             longest = max(relatives, key=lambda one: one.shared)
-            since = sum(draft.sizes[found.shared : longest.shared])
-            if since > len(text_in(draft.system["content"])) + len(self._tools):
+            since = sum(working.sizes[found.shared : longest.shared])
+            if since > len(text_in(working.system["content"])) + len(self._tools):
                 found, is_own_kind = longest, False
         goes_on = 0 < found.shared >= len(found.outline.marks) - 1
         if goes_on and (is_own_kind or not side):
             self._replaced = found.name
         return found
 
-    def _steadied(self, draft: PromptDraft, found: Found) -> PromptDraft:
-        """Returns the draft with the text that was read, if the cache still has that."""
-        origin, steady = self._origin, replace(draft, messages=list(draft.messages), adjustments={})
+    def _steadied(self, working: WorkingPrompt, found: Found) -> WorkingPrompt:
+        """Returns the prompt with the text that was read, if the cache still has that."""
+        origin, steady = (
+            self._origin,
+            replace(working, messages=list(working.messages), adjustments={}),
+        )
         is_same_session = bool(origin.session) and origin.session == found.outline.session
         assert self._memory
         # Two people's chats may begin alike. One has gone on only if it holds one of the replies.
         follows = self._memory.marks[found.shared : found.shared + 1] == [found.outline.reply_mark]
-        has_reply = follows or any(m["role"] == "assistant" for m in draft.messages[: found.shared])
+        has_reply = follows or any(
+            m["role"] == "assistant" for m in working.messages[: found.shared]
+        )
         keep_steady(
             steady,
             may_change_system=is_same_session or (found.shared > 0 and has_reply),
             is_side_request=origin.side in (Side.MEMORY, Side.COMPACTION),
         )
         if steady.notes and not origin.model.cache.may_hold_beginning(self._request_of(steady)):
-            return draft
-        steady.adjustments |= draft.adjustments
+            return working
+        steady.adjustments |= working.adjustments
         return steady
 
-    def _request_of(self, draft: PromptDraft) -> Shaped:
+    def _request_of(self, working: WorkingPrompt) -> Shaped:
         given = self.as_given
-        has_other_tools = orjson.dumps(draft.tools) != self._tools
-        if not (draft.adjustments or has_other_tools):
+        has_other_tools = orjson.dumps(working.tools) != self._tools
+        if not (working.adjustments or has_other_tools):
             return given
-        shaped = given.with_messages([*filter(None, [draft.system]), *with_notes(draft)])
+        shaped = given.with_messages([*filter(None, [working.system]), *with_notes(working)])
         options: Json = {}
         if has_other_tools:
-            shown = given.options.get("chat_template_kwargs", {}) | {"tools": draft.tools}
+            shown = given.options.get("chat_template_kwargs", {}) | {"tools": working.tools}
             options["chat_template_kwargs"] = shown
             if "tools" not in given.options:
                 shown.setdefault("preserve_thinking", True)  # As a request with tools has.
-                options |= forbid_calls(draft.tools, self._origin.profile) | _own_bias(given)
+                options |= forbid_calls(working.tools, self._origin.profile) | _own_bias(given)
         ordered = {"tool-order": "The tools keep the order in which the model has read them."}
-        is_reordered = has_other_tools and not draft.notes
-        return shaped.with_options(options, draft.adjustments | (ordered if is_reordered else {}))
+        is_reordered = has_other_tools and not working.notes
+        return shaped.with_options(options, working.adjustments | (ordered if is_reordered else {}))
 
 
 def _are_functions(tools: object) -> bool:
@@ -198,9 +209,9 @@ def _own_bias(shaped: Shaped) -> Json:
     return {key: shaped.options[key] for key in ("logit_bias",) if key in shaped.options}
 
 
-def _reminded(draft: PromptDraft) -> dict[int, Json]:
+def _reminded(working: WorkingPrompt) -> dict[int, Json]:
     return {
         index: message
-        for index, message in enumerate(draft.messages)
+        for index, message in enumerate(working.messages)
         if message["role"] == "user" and REMINDER_TAG in text_in(message["content"])
     }

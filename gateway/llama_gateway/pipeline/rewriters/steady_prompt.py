@@ -10,7 +10,7 @@ from llama_gateway.conversations import changes
 from llama_gateway.conversations.memory import Note, text_in
 from llama_gateway.conversations.sketches import first_difference
 from llama_gateway.dialects.wire import Json
-from llama_gateway.pipeline.rewriters.draft import FEWEST_SPARED_TOKENS, PromptDraft
+from llama_gateway.pipeline.rewriters.working_prompt import FEWEST_SPARED_TOKENS, WorkingPrompt
 
 # A change is small if its note is no more than this share of what would be read again, and if no
 # more than this share of the system text is gone or new.
@@ -19,16 +19,16 @@ _MOST_NOTES = 24
 _SIDE_INSTRUCTIONS = "For this request, these instructions take the place of the system message:"
 
 
-def keep_steady(draft: PromptDraft, *, may_change_system: bool, is_side_request: bool) -> None:
-    """Puts the text that was read back into the draft, with a note, where that pays.
+def keep_steady(working: WorkingPrompt, *, may_change_system: bool, is_side_request: bool) -> None:
+    """Puts the text that was read back into the prompt, with a note, where that pays.
 
     `is_side_request` lets a wholly different system message become a note too.
     """
-    memory = draft.memory
-    notes = [note for note in memory.notes if note.message < draft.shared]
+    memory = working.memory
+    notes = [note for note in memory.notes if note.message < working.shared]
     told = {subject: text for note in notes for subject, text in note.changes.items()}
-    head = _changes_in_head(draft, may_change_system, is_side_request)
-    asking = [n for n, message in enumerate(draft.messages) if message["role"] != "assistant"]
+    head = _changes_in_head(working, may_change_system, is_side_request)
+    asking = [n for n, message in enumerate(working.messages) if message["role"] != "assistant"]
     if head is None or len(notes) >= _MOST_NOTES or not asking:
         return
     if "calls" in head:  # What was told of single tools is not undone by that.
@@ -38,21 +38,21 @@ def keep_steady(draft: PromptDraft, *, may_change_system: bool, is_side_request:
     news = _untold(head, {s: text for s, text in told.items() if not s.startswith("message")})
     # After a rewind or a compaction, the cache has only the text that these notes amended.
     is_known = news.items() <= {item for note in memory.notes for item in note.changes.items()}
-    spared = 0 if is_known else _bytes_spared_in_head(draft)
-    if not (is_known or _is_worth_a_note(draft, news, spared, is_side_request)):
+    spared = 0 if is_known else _bytes_spared_in_head(working)
+    if not (is_known or _is_worth_a_note(working, news, spared, is_side_request)):
         return
-    draft.system, draft.tools = memory.system, memory.tools
-    news |= _keep_reminders(draft, told)
-    draft.notes = [*notes, Note(message=asking[-1], changes=news)] if news else notes
-    if draft.notes:
+    working.system, working.tools = memory.system, memory.tools
+    news |= _keep_reminders(working, told)
+    working.notes = [*notes, Note(message=asking[-1], changes=news)] if news else notes
+    if working.notes:
         reason = "The model keeps the text that it has read, and is told of changes in a note."
-        draft.adjustments["steady-prompt"] = reason
+        working.adjustments["steady-prompt"] = reason
 
 
-def with_notes(draft: PromptDraft) -> list[Json]:
+def with_notes(working: WorkingPrompt) -> list[Json]:
     """Returns the messages with their notes. A model answers what comes last, so notes lead."""
-    messages = list(draft.messages)
-    for note in draft.notes:
+    messages = list(working.messages)
+    for note in working.notes:
         message, text = messages[note.message], changes.note_text(note.changes.values())
         if not text:
             continue
@@ -65,11 +65,11 @@ def with_notes(draft: PromptDraft) -> list[Json]:
 
 
 def _changes_in_head(
-    draft: PromptDraft, may_change_system: bool, is_side_request: bool
+    working: WorkingPrompt, may_change_system: bool, is_side_request: bool
 ) -> dict[str, str] | None:
     """Describes how the system message and the tools differ. None if that cannot be done."""
-    memory, found = draft.memory, {}
-    read, wanted = (text_in(m["content"]) if m else "" for m in (memory.system, draft.system))
+    memory, found = working.memory, {}
+    read, wanted = (text_in(m["content"]) if m else "" for m in (memory.system, working.system))
     if read != wanted:
         found["system"] = changes.in_text("The system message", read, wanted)
         both = set(read.splitlines()) ^ set(wanted.splitlines())
@@ -79,7 +79,7 @@ def _changes_in_head(
                 return None
             found["system"] = f"{_SIDE_INSTRUCTIONS}\n{wanted}"
     old, new = (
-        {t["function"]["name"]: t["function"] for t in ts} for ts in (memory.tools, draft.tools)
+        {t["function"]["name"]: t["function"] for t in ts} for ts in (memory.tools, working.tools)
     )
     if new and not old:  # The model has not been shown how to write a call.
         return None
@@ -97,43 +97,45 @@ def _untold(current: dict[str, str], told: dict[str, str]) -> dict[str, str]:
     return {subject: text for subject, text in current.items() if told.get(subject) != text}
 
 
-def _bytes_spared_in_head(draft: PromptDraft) -> int:
+def _bytes_spared_in_head(working: WorkingPrompt) -> int:
     """Returns the known bytes that follow the first difference. Tools come before the system's."""
-    memory = draft.memory
+    memory = working.memory
     read, wanted = (
         orjson.dumps([one.tools, one.system], option=orjson.OPT_SORT_KEYS)
-        for one in (memory, draft)
+        for one in (memory, working)
     )
     after = len(wanted) - first_difference(read, wanted)
-    is_other_system = not memory.system or not draft.system
-    return (0 if is_other_system and not draft.tools else after) + draft.shared_bytes_from(0)
+    is_other_system = not memory.system or not working.system
+    return (0 if is_other_system and not working.tools else after) + working.shared_bytes_from(0)
 
 
 def _is_worth_a_note(
-    draft: PromptDraft, news: dict[str, str], spared_bytes: int, is_side_request: bool
+    working: WorkingPrompt, news: dict[str, str], spared_bytes: int, is_side_request: bool
 ) -> bool:
     size = sum(map(len, news.values()))
     if is_side_request:  # Its instructions must be read either way, so only the history counts.
-        spared_bytes = draft.shared_bytes_from(0)
+        spared_bytes = working.shared_bytes_from(0)
     is_small = size <= spared_bytes * (1 if is_side_request else _MOST_NOTE_SHARE)
-    return is_small and draft.tokens_in(spared_bytes) >= FEWEST_SPARED_TOKENS
+    return is_small and working.tokens_in(spared_bytes) >= FEWEST_SPARED_TOKENS
 
 
-def _keep_reminders(draft: PromptDraft, told: dict[str, str]) -> dict[str, str]:
+def _keep_reminders(working: WorkingPrompt, told: dict[str, str]) -> dict[str, str]:
     """Puts back the messages whose reminders have changed, and returns what is to be told."""
     news: dict[str, str] = {}
-    questions = [message for message in draft.messages if message["role"] == "user"]
+    questions = [message for message in working.messages if message["role"] == "user"]
     newest = text_in(questions[-1]["content"]) if questions else ""
-    for index, read in sorted(draft.memory.reminded.items()):
-        if index >= draft.shared:
+    for index, read in sorted(working.memory.reminded.items()):
+        if index >= working.shared:
             break
         subject = f"message {index}"
-        old, new = text_in(read["content"]), text_in(draft.messages[index]["content"])
+        old, new = text_in(read["content"]), text_in(working.messages[index]["content"])
         is_changed = old.split() != new.split()
         change = {subject: changes.in_reminders(old, new, newest)} if is_changed else {}
         untold = _untold(change, {subject: told[subject]} if subject in told else {})
-        if untold and not _is_worth_a_note(draft, untold, draft.shared_bytes_from(index), False):
+        if untold and not _is_worth_a_note(
+            working, untold, working.shared_bytes_from(index), False
+        ):
             break  # From here on, all is read again.
-        draft.messages[index] = read
+        working.messages[index] = read
         news |= untold
     return news

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from llama_gateway.conversations.store import TextStore
 from llama_gateway.dialects.wire import Json
 from llama_gateway.errors import InvalidRequest, NotFound
-from llama_gateway.state import fingerprint
+from llama_gateway.stored import fingerprint
 
 # An item's id is its kind, its response's id and its place in the output.
 _ID = re.compile(r"[a-z]+_([0-9a-f]{24})\d*")

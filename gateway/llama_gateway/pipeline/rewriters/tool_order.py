@@ -2,7 +2,7 @@
 
 from llama_gateway.conversations.memory import checksum_of
 from llama_gateway.dialects.wire import Json
-from llama_gateway.pipeline.rewriters.draft import PromptDraft
+from llama_gateway.pipeline.rewriters.working_prompt import WorkingPrompt
 
 
 def tools_mark(tools: list[Json]) -> int:
@@ -10,8 +10,8 @@ def tools_mark(tools: list[Json]) -> int:
     return checksum_of(sorted(map(checksum_of, tools))) if tools else 0
 
 
-def keep_tool_order(draft: PromptDraft) -> None:
-    """Puts the draft's tools into the order in which the model has read them."""
-    read = draft.memory.tools
-    if read and tools_mark(read) == tools_mark(draft.tools):
-        draft.tools = read
+def keep_tool_order(working: WorkingPrompt) -> None:
+    """Puts the prompt's tools into the order in which the model has read them."""
+    read = working.memory.tools
+    if read and tools_mark(read) == tools_mark(working.tools):
+        working.tools = read

@@ -14,7 +14,7 @@ FEWEST_SPARED_TOKENS = 4096
 
 
 @dataclass
-class PromptDraft:
+class WorkingPrompt:
     """The rewriters replace its parts, and never change a message in place."""
 
     system: Json | None
@@ -29,7 +29,7 @@ class PromptDraft:
     adjustments: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, shaped: Shaped, memory: Memory, shared: int = 0) -> "PromptDraft":
+    def of(cls, shaped: Shaped, memory: Memory, shared: int = 0) -> "WorkingPrompt":
         messages = orjson.loads(shaped.prompt)
         system = messages.pop(0) if messages[0]["role"] in ("system", "developer") else None
         return cls(system, shaped.shown_tools, messages, memory, shared)

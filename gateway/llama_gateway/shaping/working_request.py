@@ -6,7 +6,7 @@ from llama_gateway.dialects.wire import Json
 
 
 @dataclass
-class Draft:
+class WorkingRequest:
     """A request while it is being shaped, with each adjustment so far."""
 
     body: Json
