@@ -12,6 +12,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks.late_replies import late_replies
 from llama_gateway.cli.tables import print_table
 from tests.support import agents
 from tests.support.running import Gateway, run_command
@@ -20,6 +21,7 @@ from tests.support.workloads import tokens_read
 ENGINE_ALONE = dict.fromkeys(
     ("steady_prompt", "remember_replies", "side_requests", "warm_cache"), False
 )
+AFTER_THE_HOUR = "another sub-agent"
 END_OF_TURN = "<|im_end|>"
 # The prompts of an agent's main conversation agree in so many first characters.
 SAME_OPENING = 1000
@@ -39,6 +41,7 @@ class HermesSession(agents.Session):
     def _launch(self, words, project, variables):
         options = ["--url", self.gateway.url, "--api-key", "sesame"]
         settings = run_command(self.folder, "connect", "hermes", *options).stdout
+        settings = settings.replace(self.gateway.url, self.relay_url or self.gateway.url)
         (self.folder / "home/config.yaml").write_text(settings + agents.HERMES_OFFLINE)
         launch = super()._launch(
             words, project, variables | {"HERMES_HOME": str(self.folder / "home")}
@@ -62,6 +65,12 @@ def steps_of(session, name):
         words = [*start, *flags] if name == "opencode" else [*flags, *start]
         session.run(*words, text, may_fail=True)
 
+    def delegate():
+        with late_replies(session.gateway) as session.relay_url:
+            say("Have it looked at. [tool]")
+        session.relay_url = None
+        say("Thanks. [hello]")
+
     session.variables["TZ"] = TODAY
     say("Begin.", start=first)
     yield "first turn"
@@ -77,8 +86,7 @@ def steps_of(session, name):
     (project / "a.txt").write_text("two")
     say("I have edited a file.")
     yield "edit"
-    say("Have it looked at. [tool]")
-    say("Thanks. [hello]")
+    delegate()
     yield "sub-agent"
     session.restart()
     session.counted = tokens_read(session.gateway)
@@ -88,6 +96,8 @@ def steps_of(session, name):
         compact()
         say("And now?")
         yield "compaction"
+    delegate()
+    yield AFTER_THE_HOUR
 
 
 def take_prompts(folder):
@@ -138,12 +148,12 @@ def hour(name, keys):
 def main(names):
     for name in names or AGENTS:
         alone, ours = hour(name, ENGINE_ALONE), hour(name, {})
-        rows = [
+        *rows, later = [
             {name: step, "new": new, "engine alone": read, "gateway": ours[step][0]}
             for step, (read, new) in alone.items()
         ]
         totals = {key: sum(row[key] for row in rows) for key in ("new", "engine alone", "gateway")}
-        print_table([*rows, {name: "all", **totals}])
+        print_table([*rows, {name: "all", **totals}, later])
 
 
 if __name__ == "__main__":

@@ -103,6 +103,7 @@ class Session:
         config = config_of(models={"qwen": model}, aliases=aliases, api_keys=["sesame"])
         self._start = lambda: start(config, key="sesame").ready()
         self.gateway, self.variables = self._start(), {}
+        self.relay_url = None
         (folder / "home/.qwen").mkdir(parents=True)
         (folder / "home/.qwen/settings.json").write_text(json.dumps(QWEN_SETTINGS))
 
@@ -138,7 +139,13 @@ class Session:
 
     def _launch(self, words, project, variables):
         (self.folder / project).mkdir(exist_ok=True)
-        options = ["--url", self.gateway.url, "--api-key", "sesame", *self._choice]
+        options = [
+            "--url",
+            self.relay_url or self.gateway.url,
+            "--api-key",
+            "sesame",
+            *self._choice,
+        ]
         return {
             "args": [*COMMAND, "launch", self.agent, *options, "--", *words],
             "env": OFFLINE | {"HOME": str(self.folder / "home"), **self.variables, **variables},
