@@ -10,6 +10,8 @@ from tests.support.samples import tool
 SUMMARISER = {"role": "system", "content": "You are a context summarization agent."}
 LABELS = {"user": "User", "assistant": "Assistant", "tool": "Tool result"}
 AN_INSTRUCTION = 500
+# The engine makes a checkpoint so many tokens before the end of a prompt.
+LAST_BATCH = 516
 
 
 def quoting(history, after="Sum it up."):
@@ -61,6 +63,28 @@ def test_compaction_is_sent_as_given(serve, case):
     elif case == "edited":
         history[2] = user(filler("another file", 5000))[0]
     assert quoting(history) in prompt_for(gateway, compaction(history))
+
+
+@pytest.mark.parametrize("keeps_thoughts", [True, False])
+def test_compaction_within_a_long_row_of_calls_never_reads_more_than_as_given(
+    serve, keeps_thoughts
+):
+    """Without `preserve_thinking`, a new question makes the template render the whole row anew."""
+    kwargs = {"preserve_thinking": keeps_thoughts}
+    gateway = serve({"context": 65536, "chat_template_kwargs": kwargs})
+    history, quoted = user("Look."), user("Look.")
+    for number in range(40):
+        call = {"function": {"name": "other", "arguments": f'{{"n":{number}}}'}}
+        thought = {"reasoning_content": f"Thought {number}.", "tool_calls": [call]}
+        history += [said("") | thought, result(text := filler(f"file {number}", 400))]
+        quoted.append(result(f"{text[:200]}\n[truncated]"))
+        gateway.chat(messages=history, tools=[tool("other")], max_tokens=2)
+    request = compaction(quoted[:-5])
+    as_given = gateway.http.post("/tokenize", json={"content": quoting(quoted[:-5])}).json()[
+        "tokens"
+    ]
+    read = gateway.chat(**request)["timings"]["prompt_n"]
+    assert read < (AN_INSTRUCTION + LAST_BATCH if keeps_thoughts else len(as_given) + 100)
 
 
 def said(text):

@@ -60,7 +60,8 @@ def test_what_works_is_left_alone():
 
 def test_demands_are_read_from_the_template():
     opener, closed = "<|im_start|>assistant\n", "<think>\n\n</think>\n\n"
-    found = {"has_bare_values": True, "assistant_opener": opener, "closed_thought": closed}
+    found = {"assistant_opener": opener, "closed_thought": closed}
+    found |= {"has_bare_values": True, "can_keep_thoughts": True}
     traits = tiny_profile().traits
     assert traits == TemplateTraits(**found, tags=traits.tags) and "<|im_end|>" in traits.tags
     strict = read_traits(STRICT_TEMPLATE)

@@ -28,6 +28,8 @@ class TemplateTraits:
     needs_alternation: bool = False
     takes_tool_turns: bool = True
     thinking_changes_history: bool = False
+    can_keep_thoughts: bool = False
+    """Whether, with `preserve_thinking`, a new question leaves the calls before it as they were."""
     has_bare_values: bool = False
     """Whether a call's string argument is written just as a number is, with no quotes."""
     assistant_opener: str = ""
@@ -55,6 +57,7 @@ def read_traits(source: str) -> TemplateTraits:
         needs_alternation=not template.shows("assistant", "assistant", "user", "user"),
         takes_tool_turns=template.shows("user", "call", "tool"),
         thinking_changes_history=template.history_differs("enable_thinking"),
+        can_keep_thoughts=template.keeps_calls_before_a_question(),
         has_bare_values=template.writes_alike(12, "12"),
         assistant_opener=opener,
         closed_thought=closed_thought,
@@ -110,6 +113,12 @@ class _Template:
         roles, closed = ("user", "assistant", "user"), {"add_generation_prompt": False}
         return len({self._render(*roles, **closed, **{switch: on}) for on in (True, False)}) > 1
 
+    def keeps_calls_before_a_question(self) -> bool:
+        options = {"add_generation_prompt": False, "preserve_thinking": True, "thought": "Hm."}
+        before = self._render("user", "call", "tool", **options)
+        after = self._render("user", "call", "tool", "user", **options)
+        return bool(before) and after.startswith(before.partition("probe2")[0])
+
     def writes_alike(self, *values: object) -> bool:
         """Tells whether a call renders the same with each of these as its argument."""
         texts = {self._render("user", "call", "tool", value=value) for value in values}
@@ -135,8 +144,14 @@ class _Template:
         # A thought that the template leaves open is no way to skip thinking.
         return opener, rest if len(_ANY_TAG.findall(rest)) >= 2 else ""
 
-    def _render(self, *roles: str, value: object = "value", **options: object) -> str:
+    def _render(
+        self, *roles: str, value: object = "value", thought: object = None, **options: object
+    ) -> str:
         messages = [_message(role, f"probe{index}", value) for index, role in enumerate(roles)]
+        if thought:
+            messages = [
+                m | {"reasoning_content": thought} if "tool_calls" in m else m for m in messages
+            ]
         context = {"bos_token": "", "eos_token": "", "add_generation_prompt": True, **options}
         try:
             return self._template.render(messages=messages, **context)

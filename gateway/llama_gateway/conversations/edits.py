@@ -6,7 +6,7 @@ messages from the end. Such an edit moves along as the conversation grows.
 
 import orjson
 
-from llama_gateway.conversations.sketches import Sketch, first_difference, split, text_in
+from llama_gateway.conversations.sketches import Sketch, first_difference, shown_text, split
 from llama_gateway.dialects.wire import Json
 
 
@@ -34,10 +34,10 @@ def kept_by_next_edit(
         index = next(alike, index)
     kept = ""
     if old_prompt:
-        before = text_in(split(orjson.loads(old_prompt))[1][edited])
-        same = first_difference(before, text_in(messages[edited]))
+        before = shown_text(split(orjson.loads(old_prompt))[1][edited])
+        same = first_difference(before, shown_text(messages[edited]))
         if 2 * same > len(before):  # The edit was near the end of its message.
-            text = text_in(messages[index])
+            text = shown_text(messages[index])
             kept = text[: max(len(text) - (len(before) - same), 0)]
     if index == len(messages) - 1 and not kept:  # The engine makes a checkpoint there itself.
         return None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import orjson
 
-from llama_gateway.conversations.sketches import safe_name, text_in
+from llama_gateway.conversations.sketches import safe_name, shown_text
 from llama_gateway.dialects.wire import Json
 from llama_gateway.shaping.shaped import Shaped
 from llama_gateway.telemetry.records import RequestRecord
@@ -77,7 +77,7 @@ def _repeats_of_last_call(messages: list[Json]) -> tuple[str, int]:
                 break  # An answer in words ends the agent's run.
             by_id = {result.get("tool_call_id"): result for result in results}
             for call, in_order in reversed(list(zip(calls, results, strict=False))):
-                text = text_in(by_id.get(call.get("id"), in_order))[-_COMPARED_CHARACTERS:]
+                text = shown_text(by_id.get(call.get("id"), in_order))[-_COMPARED_CHARACTERS:]
                 function = call["function"]
                 steps.append((function["name"], function["arguments"], text))
             results = []

@@ -66,7 +66,7 @@ class Difference(NamedTuple):
     """The index of the first message that differs, if the change is in the history."""
 
 
-def text_in(message: Json) -> str:
+def shown_text(message: Json) -> str:
     """Returns all of a message's text that a template shows."""
     if len(message) == 2 and type(message["content"]) is str:
         return str(message["content"])
@@ -83,7 +83,7 @@ def text_in(message: Json) -> str:
 def split(messages: list[Json]) -> tuple[str, list[Json]]:
     """Returns the system text, and the messages after it."""
     if messages[0]["role"] in ("system", "developer"):
-        return text_in(messages[0]), messages[1:]
+        return shown_text(messages[0]), messages[1:]
     return "", messages
 
 
@@ -99,7 +99,7 @@ def sketch_of(shaped: Shaped, traits: TemplateTraits, model: str, session: str) 
         tools=[(safe_name(tool["function"]["name"]), _checksum(tool)) for tool in _tools(shaped)],
         system=marks,
         system_size=len(system),
-        messages=[zlib.crc32(text_in(m).encode(), len(m["role"])) for m in messages],
+        messages=[zlib.crc32(shown_text(m).encode(), len(m["role"])) for m in messages],
         has_reply=any(message["role"] == "assistant" for message in messages),
         model=model,
         session=session,
@@ -147,7 +147,7 @@ def difference(new: Sketch, old: Sketch, texts: tuple[bytes, bytes | None]) -> D
     place = ""
     if texts[1]:
         then = split(orjson.loads(texts[1]))[1][index]
-        place = f" at character {first_difference(text_in(now), text_in(then)):,}"
+        place = f" at character {first_difference(shown_text(now), shown_text(then)):,}"
     return Difference(
         CacheReason.HISTORY, f"message {number} ({now['role']}) changed{place}", number
     )

@@ -1,9 +1,11 @@
 """Lets a compaction that quotes its conversation as text go on from the conversation itself."""
 
 from collections.abc import Awaitable, Callable
+from itertools import takewhile
 
 import orjson
 
+from llama_gateway.catalog.template import TemplateTraits
 from llama_gateway.conversations.memories import Memories
 from llama_gateway.conversations.memory import text_in
 from llama_gateway.conversations.quoted_history import QuotedHistory
@@ -38,10 +40,23 @@ async def unquote_history(
     request = await rewrite(unquoted)
     cached_tokens, unread_bytes = origin.model.cache.estimate(request)
     most_tokens = cached_tokens + unread_bytes // _FEWEST_BYTES_PER_TOKEN + _SUMMARY_TOKENS
+    unread_bytes += _bytes_rendered_anew(request, origin.profile.traits)
     if 2 * unread_bytes > len(given.prompt) or most_tokens > origin.model.supervisor.context:
         return None
     reason = "The model has read the conversation that this request quotes."
     return request.with_options({}, {"history-unquoted": reason})
+
+
+def _bytes_rendered_anew(request: Shaped, traits: TemplateTraits) -> int:
+    """Returns the size of the turns whose thoughts a template drops once the instruction follows.
+
+    Those are the turns since the user's last question. The cache compares requests, and so does
+    not see that.
+    """
+    if traits.can_keep_thoughts and request.rendering_options(traits).get("preserve_thinking"):
+        return 0
+    earlier = reversed(orjson.loads(request.prompt)[:-1])
+    return len(orjson.dumps(list(takewhile(lambda message: message["role"] != "user", earlier))))
 
 
 def _with_own_messages(given: Shaped, origin: Origin, prompts: list[bytes]) -> Shaped | None:
