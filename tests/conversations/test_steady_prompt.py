@@ -154,6 +154,8 @@ def test_side_request_goes_on_from_its_own_kind_when_little_has_been_said_since(
         agent.turn(filler(f"turn {number}", 250))
     again = agent.gateway.chat(**agent.request("Do it now.", system=system))
     assert again["timings"]["prompt_n"] < 2500
+    row = agent.gateway.http.get("/admin/requests").json()["requests"][0]
+    assert row["cache_reason"] == "history-changed", row["cache_detail"]
 
 
 def test_safety_check_pauses_a_reply_and_a_turn_pauses_a_suggestion(serve):

@@ -17,6 +17,7 @@ from llama_gateway.conversations.sketches import (
     Sketch,
     difference,
     kinship,
+    replaces_ending,
     sketch_of,
 )
 from llama_gateway.dialects.wire import Json
@@ -114,7 +115,8 @@ class Conversations:
     def _predecessor(self, new: Sketch) -> Sketch | None:
         """Returns the earlier request that this one most likely follows."""
         best, closest = None, (Kinship.NONE, 1)
-        for old in (old for old in self._known.values() if old.model == new.model):
+        candidates = [old for old in self._known.values() if old.model == new.model]
+        for old in candidates:
             kind, shared = kinship(new, old)
             if kind is Kinship.SOME_MESSAGES_AND_HEAD and closest[0] > kind:
                 # A client that moves a note along gives back an early request's messages whole.
@@ -122,6 +124,9 @@ class Conversations:
                 kind = closest[0] if shared > closest[1] + 1 else kind
             if (kind, shared) >= closest:
                 best, closest = old, (kind, shared)
+        if closest[0] is Kinship.ALL_MESSAGES:
+            # A side request repeats a conversation under a head of its own, and so did its last.
+            return next((old for old in reversed(candidates) if replaces_ending(new, old)), best)
         return best
 
     def _remember(self, sketch: Sketch, text: bytes) -> None:

@@ -17,6 +17,8 @@ from llama_gateway.telemetry.records import CacheReason
 
 _SYSTEM_BLOCK, _MOST_BLOCKS = 64, 1024
 _MOST_NAMES = 4
+# A side request ends in its instruction, after a question and a reply that may be worded anew.
+_ENDING_MESSAGES = 3
 
 
 class Kinship(IntEnum):
@@ -126,6 +128,14 @@ def kinship(new: Sketch, old: Sketch) -> tuple[Kinship, int]:
     if new.has_reply and is_alike and (has_same_head or shared > 1):
         return Kinship.SOME_MESSAGES_AND_HEAD if has_same_head else Kinship.SOME_MESSAGES, shared
     return (Kinship.SESSION_AND_HEAD, shared) if is_same_session and has_same_head else unrelated
+
+
+def replaces_ending(new: Sketch, old: Sketch) -> bool:
+    """Tells whether `new` has the head of `old`, and all of its messages but the last few."""
+    if new.head != old.head or len(new.messages) <= len(old.messages):
+        return False
+    shared = first_difference(new.messages, old.messages)
+    return shared >= max(len(old.messages) - _ENDING_MESSAGES, 2)
 
 
 def difference(new: Sketch, old: Sketch, texts: tuple[bytes, bytes | None]) -> Difference | None:
