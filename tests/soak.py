@@ -217,7 +217,7 @@ class Soak:
 
     def pause(self):
         self.gateway.http.post("/admin/pause").raise_for_status()
-        assert not self.process.children()
+        assert not (left := self.process.children()), left
         self.gateway.http.post("/admin/resume").raise_for_status()
 
     def strike(self):

@@ -14,6 +14,11 @@ async def in_thread(work: Callable[[], Result]) -> Result:
 
     The threads of `asyncio.to_thread` would hold Ctrl-C until a download ended.
     """
+    return await asyncio.wrap_future(start_thread(work))
+
+
+def start_thread(work: Callable[[], Result]) -> Future[Result]:
+    """Starts such a thread. It runs to its end, even if nobody waits for it any longer."""
     future: Future[Result] = Future()
     future.set_running_or_notify_cancel()
 
@@ -24,4 +29,4 @@ async def in_thread(work: Callable[[], Result]) -> Result:
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
+    return future

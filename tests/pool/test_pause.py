@@ -86,6 +86,37 @@ def test_reply_in_flight_is_carried_over_and_a_queued_one_waits(serve, backgroun
     assert queued.result() == GREETING
 
 
+def test_pause_waits_for_an_engine_that_is_listing_the_cards(serve, stand_in, background):
+    gateway = serve(engine=str(stand_in))
+    gateway.http.post("/admin/models/tiny/unload")
+    stand_in.set(listing_seconds=2)
+    reply = background(gateway.say)
+    wait_for(lambda: engines_of(gateway))
+    gateway.http.post("/admin/pause")
+    assert not engines_of(gateway)
+    stand_in.set(listing_seconds=0)
+    gateway.http.post("/admin/resume")
+    assert reply.result() == GREETING
+
+
+def test_card_is_not_measured_during_a_pause(serve, stand_in, background):
+    def with_free(mebibytes):
+        stand_in.set(devices=[f"CUDA0: Card (4000 MiB, {mebibytes} MiB free)"])
+
+    with_free(1800)  # For two models, and the margin.
+    models = {name: {"context": 1024} for name in "ab"}
+    gateway = serve(models=models, max_loaded="auto", engine=str(stand_in))
+    with_free(200)
+    gateway.http.post("/admin/pause")
+    reply = background(gateway.say, model="b")
+    gateway.await_status("b", queued=1)
+    wait_for(lambda: not engines_of(gateway))
+    with_free(1800)
+    gateway.http.post("/admin/resume")
+    assert reply.result() == GREETING and gateway.say(model="a") == GREETING
+    assert [gateway.status(name)["state"] for name in models] == ["ready", "ready"]
+
+
 def test_version_1_of_a_pause_ends_at_its_time(start, tmp_path):
     (state := tmp_path / "state/llama-gateway").mkdir(parents=True)
     stored = {"version": 1, "by": "sam", "since": 1.0, "until": time.time() + 4}

@@ -107,6 +107,7 @@ class ScriptedChild:
 
 class ScriptedHost(Host):
     def __init__(self):
+        super().__init__()
         can = Capabilities(restore_clears_checkpoints=True, files_keep_checkpoints=True)
         self.binary = binary().model_copy(update={"can": can})
         self.children, self.missing, self.saves = [], set(), 0

@@ -3,6 +3,7 @@
 Its behaviour is read from a JSON file, anew for each request:
 
 - `devices`: lines for --list-devices.
+- `listing_seconds`: how long --list-devices takes, as when a driver starts up.
 - `old_mtp`: spell `draft-mtp` as `mtp`.
 - `needs`: {flag: [least, most]}. Outside that range it runs out of GPU memory, `when` it is
   `load` (the default) or at the first `prompt`. With `stays_up`, it answers 500 as Metal does.
@@ -144,6 +145,7 @@ def main():
     if "--help" in words:
         print_help(real)
     elif "--list-devices" in words:
+        time.sleep(behaviour().get("listing_seconds", 0))
         print("Available devices:", *behaviour().get("devices", []), sep="\n  ")
     elif {"--version", "--port", "blank.gguf"} & set(words):  # The last two are probes.
         os.execv(real, [real, *for_real_engine(words)])

@@ -40,7 +40,8 @@ class Dispatcher:
             self._is_deciding = False
         self._models.drop_finished()
         self.decisions.announce()
-        self._sizer.size_the_unknown(self._sized)
+        if not self.pause_message:  # What is free then says only how much a game has left.
+            self._sizer.size_the_unknown(self._sized)
         if self._timer:
             self._timer.cancel()
         delay = self.scheduler.next_check(now())

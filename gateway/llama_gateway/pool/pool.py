@@ -155,6 +155,7 @@ class Pool:
         await self._dispatcher.decisions.until(
             lambda: not self.pause_message or all(m.scheduled.is_absent for m in self.models)
         )
+        await self._host.inspections_ended()
 
     def _refuse_while_paused(self) -> None:
         if self.pause_message:
