@@ -40,6 +40,8 @@ FAULTS = {
 # streamed call, does that, so it must stay rare.
 MOST_ERRORS_PER_FAULT = 0.2
 EXCUSED = ("engine_crashed", "engine_stalled")
+# A reload checks the config with these, also during a pause. They load no model.
+CONFIG_CHECKS = {"--help", "--version"}
 
 
 def config(version):
@@ -217,8 +219,16 @@ class Soak:
 
     def pause(self):
         self.gateway.http.post("/admin/pause").raise_for_status()
-        assert not (left := self.process.children()), left
+        left = [words for words in self.child_commands() if not CONFIG_CHECKS & set(words)]
+        assert not left, left
         self.gateway.http.post("/admin/resume").raise_for_status()
+
+    def child_commands(self):
+        """Of each child that runs. Until it starts its program, a child has the gateway's."""
+        for child in self.process.children():
+            with suppress(psutil.NoSuchProcess):
+                if (words := child.cmdline()) and words != self.process.cmdline():
+                    yield words
 
     def strike(self):
         models = self.gateway.http.get("/admin/status").json()["models"]
