@@ -228,7 +228,7 @@ class SlotClaim:
         cache, slots = self._cache, self._slots
         taken_up = cache.ram.taken_up if cache.ram else ()
         without_files: list[State] = [*filter(None, slots.held)]
-        without_files += [state for state in cache.engine_ram.states if not state.may_be_evicted]
+        without_files += cache.engine_ram.surely_held
         without_files += [f for f in cache.ram_files if not (f.is_beginning or f in taken_up)]
         anyway = best(matches(self._prompt, without_files))
         self._refused.add(file)

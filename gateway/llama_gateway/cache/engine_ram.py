@@ -51,6 +51,11 @@ class EngineRam(StateStore[LiveState]):
     def states(self) -> Sequence[LiveState]:
         return self._entries
 
+    @property
+    def surely_held(self) -> list[LiveState]:
+        """The states that the engine has had no reason to drop."""
+        return [state for state in self._entries if not state.may_be_evicted]
+
     async def put(self, slot: int | None = None) -> int:
         """Has the engine park and empty a slot. It picks the slot itself, and that is returned."""
         chosen = await self._slots.overwrite({})

@@ -1,7 +1,6 @@
 """One model's warm cache, from each launch of its engine to its end."""
 
 import asyncio
-import logging
 import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -10,9 +9,8 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from llama_gateway.cache import leftovers, retention, version_1
+from llama_gateway.cache import retention, version_1
 from llama_gateway.cache.claim import SlotClaim
-from llama_gateway.cache.disk_folder import DiskFolder
 from llama_gateway.cache.engine_cache import EngineCache
 from llama_gateway.cache.engine_ram import EngineRam
 from llama_gateway.cache.file_stores import DiskFiles, FileContext
@@ -22,12 +20,12 @@ from llama_gateway.cache.ram_files import RamFiles
 from llama_gateway.cache.ram_folder import RamFolder
 from llama_gateway.cache.reading import Outcome
 from llama_gateway.cache.saver import Saver
+from llama_gateway.cache.shared_cache import STOPPING_SECONDS, SharedCache
 from llama_gateway.cache.slots import Slots
 from llama_gateway.cache.states import START, Label, State, best, matches
 from llama_gateway.config.model_config import ModelConfig
 from llama_gateway.config.settings import Settings
-from llama_gateway.conversations.index import CacheFacts, Conversations, Launch
-from llama_gateway.conversations.store import TextStore
+from llama_gateway.conversations.index import CacheFacts, Launch
 from llama_gateway.dialects.base import Form
 from llama_gateway.dialects.wire import Json
 from llama_gateway.engine.host import Host
@@ -40,13 +38,9 @@ from llama_gateway.tasks import Background, helper, surviving
 from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.telemetry.records import CacheReason, Phase, RequestRecord
 
-# For saving at a stop. After the requests have ended, systemd and Compose allow a minute more.
-STOPPING_SECONDS = 45
 # The time to read fewer is mostly overhead.
 _FEWEST_TIMED_TOKENS = 128
 _SHORTEST_BEGINNING = 1024
-_MOST_COMPLAINTS = 10
-log = logging.getLogger(__name__)
 
 
 class Estimate(NamedTuple):
@@ -54,59 +48,6 @@ class Estimate(NamedTuple):
 
     cached_tokens: int
     unread_bytes: int
-
-
-class SharedCache:
-    """What all models' caches have in common: the disk, and the index of conversations."""
-
-    def __init__(
-        self,
-        settings: Callable[[], Settings],
-        host: Host,
-        metrics: Metrics,
-        conversations: Conversations,
-        texts: TextStore,
-    ) -> None:
-        self.disk, self.conversations = DiskFolder(settings), conversations
-        self.texts = texts
-        self._settings, self._host, self._metrics = settings, host, metrics
-        self._complaints: dict[str, set[str]] = {}
-        self.last_complaints: dict[str, str] = {}
-        """Why each model's last save failed, until one works."""
-        self._sweeping = asyncio.Lock()
-
-    def complain(self, model: str, reason: str) -> None:
-        """Logs why a save failed, once for each reason."""
-        self.last_complaints[model] = reason
-        said = self._complaints.setdefault(model, set())
-        if reason not in said and len(said) < _MOST_COMPLAINTS:
-            said.add(reason)
-            log.warning("%s: the warm cache cannot be saved: %s", model, reason)
-
-    def note_written(self, model: str, size: int) -> None:
-        """Counts the bytes of a save that has reached the disk."""
-        self.last_complaints.pop(model, None)
-        self._metrics.count_written(model, size)
-
-    async def sweep(self) -> None:
-        """Moves to disk what stopped engines have left in RAM."""
-        reports = self.note_written, self.complain
-        work = partial(leftovers.move_to_disk, self.disk, self._settings, *reports)
-        async with self._sweeping:
-            with suppress(OSError):
-                await self._host.offload(work)
-
-    async def close(self, *, save: bool, seconds_spent: float) -> None:
-        """Leaves nothing in RAM, once every engine has stopped, which took `seconds_spent`.
-
-        What does not reach the disk in time stays in RAM for the next start.
-        """
-        with suppress(TimeoutError):
-            async with asyncio.timeout(max(STOPPING_SECONDS - seconds_spent, 1)):
-                await (self.sweep() if save else self._host.offload(self._discard))
-
-    def _discard(self) -> None:
-        leftovers.discard(self._settings())
 
 
 @dataclass(frozen=True)
@@ -242,7 +183,7 @@ class WarmCache:
         """Returns how much of a request the states that are surely at hand would spare."""
         if not (cache := self._live_cache):
             return Estimate(0, len(shaped.prompt))
-        parked = (state for state in cache.engine_ram.states if not state.may_be_evicted)
+        parked = cache.engine_ram.surely_held
         states = [*filter(None, cache.slots.held), *parked, *cache.ram_files, *cache.disk.states]
         prompt = cache.slots.prompt_of(shaped)
         resume = found.resume if (found := best(matches(prompt, states))) else START
@@ -284,7 +225,7 @@ class WarmCache:
         ]
         places: dict[Place, Sequence[State]] = {}
         if cache := self._live_cache:
-            parked = [state for state in cache.engine_ram.states if not state.may_be_evicted]
+            parked = cache.engine_ram.surely_held
             places = {"slot": [*filter(None, cache.slots.held)], "ram": [*cache.ram_files, *parked]}
         return describe_conversations(self._name, places | {"disk": files})
 

@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from llama_gateway.cache.warm_cache import SharedCache, Surroundings
+from llama_gateway.cache.shared_cache import SharedCache
+from llama_gateway.cache.warm_cache import Surroundings
 from llama_gateway.catalog.progress import Progress
 from llama_gateway.config.settings import Settings
 from llama_gateway.conversations.index import Conversations
