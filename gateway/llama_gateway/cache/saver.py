@@ -187,8 +187,8 @@ class Saver:
             # Fetching one from the engine's RAM cache moves others, so each is chosen anew.
             parked = [
                 state
-                for state in self._engine_ram.states
-                if not (state.may_be_evicted or state.is_partial or state.is_left_behind)
+                for state in self._engine_ram.surely_held
+                if not (state.is_partial or state.is_left_behind)
             ]
             states = [*filter(None, (slots.held[slot] for slot in slots.free)), *parked]
             wanted = [state for state in states if state not in tried and rule(state)]
