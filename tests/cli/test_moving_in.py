@@ -148,9 +148,9 @@ def test_models_are_managed_while_it_runs(tmp_path, start):
     assert run("models", "load", "b", "--url", gateway.url).stdout == "b is ready.\n"
     assert "b.gguf" in run("logs", "--url", gateway.url).stdout
     for where, state in (([], None), (["--url", gateway.url], "ready")):
-        row = json.loads(run("models", "list", "--json", *where).stdout)["models"][1]
+        first, row, _ = json.loads(run("models", "list", "--json", *where).stdout)["models"]
         assert (row["name"], row["state"], row["path"]) == ("b", state, str(tmp_path / "b.gguf"))
-        assert not row["default"]
+        assert first["default"] and not row["default"]
         assert row["size"] == Path(row["path"]).stat().st_size
     assert run("models", "remove", "b", "--delete", answer="n\n").returncode == 1
     assert (tmp_path / "b.gguf").exists()
