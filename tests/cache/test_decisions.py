@@ -85,3 +85,14 @@ def test_thinning_keeps_the_last_checkpoint_and_spreads_the_others():
     kept = [point.tokens for point in checkpoints.thinned(points)]
     gaps = [later - earlier for earlier, later in zip([0, *kept], kept, strict=False)]
     assert (len(kept), kept[-1]) == (6, 64_000) and gaps[-1] <= 4000 and max(gaps) <= 20_000
+
+
+def test_saved_checkpoints_keep_the_order_of_the_prompt():
+    """Three turns on 1.0.0. A user turn's tokens are estimated, and can lie nearer to the next."""
+    ends = [Point(1542, 1520, 1), Point(1632, 1566, 2), Point(1722, 1612, 3)]
+    questions = [Point(1610, 1555, 4), Point(1700, 1601, 5)]
+    actual = [1520, 1525, 1527, 1566, 1571, 1573, 1612]
+    saved = checkpoints.as_saved(sorted(ends + questions), Point(1722, 1616, 3), actual)
+    assert [point.tokens for point in saved] == actual
+    known = [(point.offset, point.tokens) for point in saved if point.checksum]
+    assert known == [(1542, 1520), (1610, 1527), (1632, 1566), (1700, 1573), (1722, 1612)]

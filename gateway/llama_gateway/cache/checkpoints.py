@@ -9,7 +9,7 @@ truth, and until then it is safer to expect too much of the engine than to pass 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from llama_gateway.cache.prefixes import Point, Prompt
 from llama_gateway.cache.states import START, Match, State
@@ -56,6 +56,7 @@ def as_saved(expected: Sequence[Point], end: Point, actual: Sequence[int]) -> tu
     """Returns the checkpoints at the `actual` token counts, which a saved file has shown.
 
     Each takes its offset from the expected checkpoint that is nearest to it, if one is near.
+    In short turns the nearest can be another turn's, so the order of the prompt must hold as well.
     """
     placed: dict[int, Point] = {}
     unused = set(expected)
@@ -66,8 +67,10 @@ def as_saved(expected: Sequence[Point], end: Point, actual: Sequence[int]) -> tu
         if (distance := abs(point.tokens - tokens)) <= _TOLERANCE
     ]
     for _, _, tokens, point in sorted(pairs):
-        if tokens not in placed and point in unused:
-            placed[tokens] = point._replace(tokens=tokens)
+        if tokens in placed or point not in unused:
+            continue
+        if _is_in_order(saved := point._replace(tokens=tokens), placed.values()):
+            placed[tokens] = saved
             unused.remove(point)
     anchors = [START, *sorted(placed.values(), key=lambda point: point.tokens), end]
     return tuple(placed.get(tokens) or _point_at(anchors, tokens) for tokens in actual)
@@ -92,6 +95,12 @@ def thinned(points: Sequence[Point], count: int = KEPT_WHEN_THINNED) -> tuple[Po
     while len(kept) > count:
         del kept[min(range(len(kept) - 1), key=cost_of_dropping)]
     return tuple(kept)
+
+
+def _is_in_order(point: Point, others: Iterable[Point]) -> bool:
+    """Tells whether a point's bytes and tokens lie on the same side of each exactly known point."""
+    exact = (other for other in others if other.checksum is not None)
+    return all((point.offset < other.offset) == (point.tokens < other.tokens) for other in exact)
 
 
 def _interpolate(anchors: Sequence[Point], offset: int) -> int:
